@@ -10,7 +10,12 @@ from moeprof.record.faults import Fuse
 from moeprof.record.spans import Span
 
 # Nsight Systems and Nsight Compute set this in the process that they launch.
-_UNDER_NSIGHT = "NVTX_INJECTION64_PATH" in os.environ
+_LAUNCHED_BY_NSIGHT = "NVTX_INJECTION64_PATH" in os.environ
+
+NSIGHT_WARNING = (
+    "Nsight was attached, so step times include its cost, and phases were not timed here: they "
+    "are named ranges in Nsight's own report."
+)
 
 
 def torch_profiler_running() -> bool:
@@ -18,8 +23,17 @@ def torch_profiler_running() -> bool:
     return getattr(profiler, "_is_profiler_enabled", False)
 
 
+def under_nsight() -> bool:
+    """False without a CUDA build of torch, since there is then no way to name a range."""
+    return _LAUNCHED_BY_NSIGHT and bool(getattr(sys.modules.get("torch.version"), "cuda", None))
+
+
 def profiler_running() -> bool:
-    return torch_profiler_running() or (_UNDER_NSIGHT and "torch" in sys.modules)
+    return torch_profiler_running() or under_nsight()
+
+
+def _nvtx() -> Any:
+    return sys.modules["torch"].cuda.nvtx
 
 
 class Ranges:
@@ -38,17 +52,15 @@ class Ranges:
         if torch_profiler_running():
             torch_range = torch.profiler.record_function(span.name)
             torch_range.__enter__()
-        nvtx: Any = torch.cuda.nvtx if _UNDER_NSIGHT and torch.version.cuda else None
-        if nvtx:
-            nvtx.range_push(span.name)
-        span.start = (torch_range, nvtx)
+        # Not pushed on NVTX's stack: an engine's step outlives ranges that the engine pushes.
+        span.start = (torch_range, _nvtx().range_start(span.name) if under_nsight() else None)
 
     def close(self, span: Span) -> None:
         if span.start is None:
             return
-        torch_range, nvtx = span.start
-        if nvtx:
-            nvtx.range_pop()
+        torch_range, nvtx_range = span.start
+        if nvtx_range is not None:
+            _nvtx().range_end(nvtx_range)
         if torch_range:
             torch_range.__exit__(None, None, None)
 

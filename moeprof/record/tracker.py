@@ -14,7 +14,7 @@ from typing import Any
 
 from moeprof.record.clocks import Clock
 from moeprof.record.notes import NoteTaker
-from moeprof.record.ranges import Ranges, profiler_running
+from moeprof.record.ranges import NSIGHT_WARNING, Ranges, profiler_running, under_nsight
 from moeprof.record.sample import Sample
 from moeprof.record.sampler import Sampler
 from moeprof.record.spans import Sheet, Span
@@ -49,6 +49,8 @@ class Tracker:
         self.sheets: set[Sheet] = set()
         #: The CUDA graph that each thread is capturing.
         self.captures: dict[int, Sheet] = {}
+        #: Called with each sample as its step ends.
+        self.sample_checks: list[Callable[[Sample], None]] = []
         self.counts_fuse = notes.fuse("reading of drafted and accepted counts")
         self._choose_clock = choose_clock
         self._starting = threading.Lock()
@@ -160,6 +162,8 @@ class Tracker:
             return self.clock
 
     def _name_ranges(self, step: Step) -> None:
+        if under_nsight():
+            self.notes.warn(NSIGHT_WARNING)
         step.ranges = Ranges(self._range_fuse)
         self.sheets.add(step.ranges)
         labels = (f"{name}={getattr(step, name)}" for name in ("k", "batch", "context"))
@@ -168,6 +172,8 @@ class Tracker:
 
     def _end_sample(self, step: Step, sample: Sample) -> None:
         self.sheets.discard(sample)
+        for check in self.sample_checks:
+            check(sample)
         if sample.finish(count_experts=not step.discarded):
             step.settled = sample.mark()
         if sample.incomplete or step.discarded:

@@ -1,22 +1,15 @@
 """vLLM's V2 runner, vLLM on two ranks, and SGLang: each really runs, in a script, on the CPU."""
 
-import json
 import os
-import signal
-import subprocess
 import sys
-import time
-from contextlib import suppress
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-import moeprof
 from moeprof.core.phases import PHASE_INDEX
-from tests.engines.traces import step_records
-from tests.engines.vllm_server import ENVIRONMENT, START_LIMIT_S, make_tiny_moe, ngram
+from tests.engines.offline import run_script
+from tests.engines.vllm_server import make_tiny_moe, ngram
 
 pytestmark = [pytest.mark.engine, pytest.mark.timeout(1800)]
 
@@ -30,42 +23,6 @@ def models(tmp_path_factory):
     folder, sizes = tmp_path_factory.mktemp("models"), {"shared_expert_intermediate_size": 128}
     target = make_tiny_moe(folder / "target", "Qwen2Moe", **sizes)
     return str(target), str(make_tiny_moe(folder / "drafter", "Qwen2Moe", noise=0.004, **sizes))
-
-
-def run_script(name, model, options, environment, work):
-    """Runs it under `moeprof run`, and lets it end once its last steps are on disk."""
-    folder, result, log = work / "out", work / "result.json", work / "log.txt"
-    command = [sys.executable, "-m", "moeprof", "run", "--output", folder, "--no-report"]
-    command += ["--sample-every", "1", Path(__file__).with_name(name), model]
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            [*command, json.dumps(options), result],
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=subprocess.STDOUT,
-            env=os.environ | ENVIRONMENT | environment,
-            start_new_session=True,
-        )
-    try:
-        deadline = time.monotonic() + START_LIMIT_S
-        while not (result.exists() and all(map(is_at_rest, folder.glob("*.json")))):
-            assert process.poll() is None, log.read_text()[-4000:]
-            assert time.monotonic() < deadline, log.read_text()[-4000:]
-            time.sleep(0.5)
-        process.communicate()
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-    assert process.returncode == 0
-    profile = moeprof.load(folder)
-    assert profile.warnings == ()
-    first = min(folder.glob("*.json"))
-    decode = [step for step in step_records(first) if step.kind == "decode"]
-    return SimpleNamespace(theirs=json.loads(result.read_text()), profile=profile, decode=decode)
-
-
-def is_at_rest(trace):
-    return '"idle":true' in trace.read_text()[-200:]
 
 
 def assert_split_into(phases, run):

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import re
 import sys
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -145,6 +146,10 @@ SGLANG_NAMES = {
         "dispatch() dispatch_a() dispatch_b() combine() combine_a() combine_b()",
     ),
 }
+SGLANG_1_NAMES = {
+    "managers/req.py:Req": "seqlen",
+    "model_executor/runner_backend/full_cuda_graph_backend.py:": "_upload_cuda_graph()",
+}
 DEEPEP_NAMES = {
     "buffers/legacy.py:Buffer": (
         "dispatch() combine() low_latency_dispatch() low_latency_combine() group"
@@ -157,7 +162,7 @@ TABLES = [
     (VLLM[:1], VLLM_0_35_NAMES),
     (VLLM[1:], VLLM_V1_RUNNER_NAMES),
     (SGLANG, SGLANG_NAMES),
-    (SGLANG[:1], {"managers/req.py:Req": "seqlen"}),
+    (SGLANG[:1], SGLANG_1_NAMES),
     (SGLANG[1:], {"managers/schedule_batch.py:Req": "seqlen"}),
     (DEEPEP, DEEPEP_NAMES),
 ]
@@ -214,7 +219,7 @@ def test_the_release_has_each_name_and_signature(release, place, wanted):
     ("files", "tables"),
     [
         ("vllm/*.py", [VLLM_NAMES, VLLM_0_35_NAMES, VLLM_V1_RUNNER_NAMES]),
-        ("sglang/*.py", [SGLANG_NAMES]),
+        ("sglang/*.py", [SGLANG_NAMES, SGLANG_1_NAMES]),
         ("deepep.py", [DEEPEP_NAMES]),
     ],
     ids=["vllm", "sglang", "deepep"],
@@ -240,6 +245,18 @@ def test_the_release_loads_plugins_from_our_entry_point_group(release):
     assert group in [node.value for node in constants if isinstance(node, ast.Constant)]
     (ours,) = entry_points(group=group, name="moeprof")
     assert ours.load().__name__ == release.partition("-")[0]
+
+
+@pytest.mark.parametrize("release", [*VLLM, *SGLANG])
+def test_every_use_of_a_graphs_raw_handle_is_known(release):
+    """A graph loses its twin by it, so a new use may leave a whole engine with no phases."""
+    taking = re.compile(r"\.raw_cuda_graph(_exec)?\(")
+    files = list((SOURCES / release).rglob("*.py"))
+    users = {path.stem for path in files if taking.search(path.read_text(encoding="utf-8"))}
+    only_with_an_option = {"cuda_graph_dedup_mixin", "hicache_graph_events"}
+    uploads = {"full_cuda_graph_backend"} if release == SGLANG[0] else set()
+    assert files
+    assert users - only_with_an_option == uploads
 
 
 @pytest.mark.parametrize("release", SGLANG)

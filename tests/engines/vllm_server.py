@@ -34,7 +34,6 @@ def make_tiny_moe(folder, family="Qwen3Moe", noise=0.0, **sizes):
 
     With `noise`, it is a drafter that often agrees with the model that has none.
     """
-    import tokenizers
     import torch
     import transformers
 
@@ -55,7 +54,14 @@ def make_tiny_moe(folder, family="Qwen3Moe", noise=0.0, **sizes):
     )
     model = getattr(transformers, f"{family}ForCausalLM")(config)
     model.lm_head.weight.data += noise * torch.randn_like(model.lm_head.weight)
-    model.to(torch.bfloat16).save_pretrained(folder)
+    return save_with_byte_tokens(model, folder)
+
+
+def save_with_byte_tokens(model, folder):
+    import tokenizers
+    import transformers
+
+    model.bfloat16().save_pretrained(folder)
     byte_level = tokenizers.pre_tokenizers.ByteLevel
     vocabulary = {char: index for index, char in enumerate(sorted(byte_level.alphabet()))}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))

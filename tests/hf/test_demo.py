@@ -1,4 +1,6 @@
 import runpy
+import subprocess
+import sys
 
 import pytest
 import tokenizers
@@ -207,3 +209,32 @@ def test_graphs_emit_the_same_tokens_as_the_same_passes_run_eagerly(tmp_path, dr
 
     assert all(map(torch.equal, replayed, expected))
     assert notes(rec)["warnings"] == []
+
+
+FAILED_CAPTURE = """
+import sys, torch
+from moeprof.demo import models, run
+from tests.hf.test_demo import PLAN, SHAPE
+
+def read_a_value(module, args):
+    if torch.cuda.is_current_stream_capturing():
+        args[0].sum().item()
+
+subject = models.build(SHAPE, torch.device("cuda"), prompts=2)
+subject.model.lm_head.register_forward_pre_hook(read_a_value)
+run.record(subject, PLAN, sys.argv[1], graphs=True)
+"""
+
+
+@pytest.mark.gpu
+def test_a_capture_that_fails_falls_back_and_says_so(tmp_path):
+    # In a process of its own, since torch doesn't recover all of its state from such a failure.
+    command = [sys.executable, "-c", FAILED_CAPTURE, tmp_path / "trace.json"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+
+    assert done.returncode == 0, done.stderr
+    assert "Using generate() instead" in done.stderr
+    print(done.stderr)
+    cells = moeprof.load(tmp_path / "trace.json").report().to_dict()["cells"]
+    assert [cell["k"] for cell in cells] == [0, 2, 4, 8]
+    assert all(cell["phases_ms"]["experts"] > 0 for cell in cells)

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import _functional_collectives as functional
 
+from benchmarks import rig
 from moeprof import Recorder
 from moeprof.core.phases import PHASE_INDEX
 from moeprof.readers.load import load_profile
@@ -68,3 +70,40 @@ def test_all_to_all_in_a_cuda_graph_is_dispatch_and_combine(nccl, tmp_path, asyn
     # Each copies 64 MiB a step, which no memory does faster than 10 TB/s, read and write together.
     assert min(dispatch_ms, combine_ms) > 4 * CALL_BYTES / 10e9
     assert dispatch_ms == pytest.approx(combine_ms, rel=0.5)
+
+
+def exchange_around(experts):
+    def exchange(rows):
+        return functional.wait_tensor(functional.all_to_all_single(rows, None, None, group))
+
+    group, forward = dist.group.WORLD, experts.forward
+    experts.forward = lambda rows, *choices: exchange(forward(exchange(rows), *choices))
+
+
+def test_a_compiled_all_to_all_in_a_cuda_graph_is_dispatch_and_combine(nccl, tmp_path):
+    shape = rig.Shape(2, HIDDEN, experts=8, top_k=2, expert_width=256, heads=8, vocabulary=512)
+    step = rig.DecodeStep(rig.build_model(shape), k=3, batch=1024, context=16)
+    for layer in step.model.model.layers:
+        exchange_around(layer.mlp.experts)
+    compiled = torch.compile(step.__call__, fullgraph=True)
+    graph = torch.cuda.CUDAGraph()
+    try:
+        with torch.no_grad(), Recorder(tmp_path / "trace.json", sample_every=2) as rec:
+            rec.attach(step.model)
+            expected = compiled().clone()
+            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                output = compiled()
+            replay_for(rec, graph, seconds=0.5)
+        assert torch.equal(output, expected)
+    finally:
+        graph.reset()
+
+    profile = load_profile(rec.path)
+    assert profile.warnings == ()
+    by_layer_ms = profile.tracks[0].layers_ms[0]
+    phases = ("attention", "router", "dispatch", "experts", "combine", "collective")
+    found_ms = {name: by_layer_ms[:, PHASE_INDEX[name]] for name in phases}
+    print(found_ms)
+    assert not np.nansum(found_ms.pop("collective"))
+    assert all((ms > 0).all() and len(ms) == shape.layers for ms in found_ms.values())
+    assert found_ms["dispatch"] == pytest.approx(found_ms["combine"], rel=0.5)

@@ -58,6 +58,9 @@ class FakeDevice:
             def replay(self):
                 device.run(*self.content)
 
+            def raw_cuda_graph_exec(self):
+                return self.content
+
             def reset(self):
                 del self.content
 

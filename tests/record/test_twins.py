@@ -17,6 +17,7 @@ from moeprof.record.clocks import HostClock
 from moeprof.record.faults import Fuse
 from moeprof.record.graphs import kernels, splice, store, watcher
 from moeprof.record.graphs.demangle import demangle
+from moeprof.record.graphs.handles import harmless_handles
 from moeprof.record.graphs.randomness import Randomness
 from tests.record.fake_device import FakeDevice
 from tests.record.helpers import collect, phase_ms, split_rows, track_of, warnings_of
@@ -321,6 +322,33 @@ def test_stamps_never_change_which_node_waits_for_which(data):
         spliced |= {(node, frontier) for node in frontier}
         spliced |= {(frontier, node) for node in followers}
     assert reachable(spliced, nodes) == reachable(edges, nodes)
+
+
+def test_a_graph_launched_by_its_raw_handle_leaves_phases_unknown_and_not_zero(rec, device):
+    graph = capture_spans(rec, device, attention=1, experts=2)
+    handle = graph.raw_cuda_graph_exec()
+    for _ in range(40):
+        with rec.step(k=0, batch=1), rec.span("forward"):
+            device.run(*handle)
+            with rec.span("attention"):  # the part that runs between graphs
+                device.now_ns += 1_000_000
+    rec.close()
+    (cell,) = moeprof.load(rec.path).report().to_dict()["cells"]
+    assert (cell["phases_ms"]["attention"], cell["phases_ms"]["experts"]) == (None, None)
+    assert "raw handle" in track_of(rec).unmeasured["experts"]
+
+
+@pytest.mark.parametrize("then", ["replay", "reset"])
+def test_a_raw_handle_costs_only_its_own_graph_once_that_is_accounted_for(rec, device, then):
+    taken, kept = (capture_spans(rec, device, experts=ms) for ms in (1, 2))
+    taken.raw_cuda_graph_exec()
+    getattr(taken, then)()
+    with harmless_handles():
+        kept.raw_cuda_graph_exec()
+    run_steps(rec, kept)
+    rec.close()
+    assert warnings_of(rec) == ""
+    assert phase_ms(track_of(rec).steps, "experts") == pytest.approx(2, abs=STAMP_MS)
 
 
 def test_kernel_symbols_read_as_a_profiler_prints_them():

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -11,6 +12,7 @@ from moeprof.engines.hooks import Hooks, Original
 from moeprof.engines.sglang.phases import time_phases
 from moeprof.engines.sglang.steps import StepHooks
 from moeprof.record.faults import Fuse
+from moeprof.record.graphs.handles import harmless_handles
 from moeprof.record.model_facts import short_name
 from moeprof.record.patches import Patches
 from moeprof.record.recorder import Recorder
@@ -39,7 +41,21 @@ def attach(rec: Recorder, scheduler: Any) -> None:
     with Fuse("the description of SGLang's setup"):
         _describe(rec, scheduler)
     with hooks.fuse:
+        _allow_uploads(hooks)
         time_phases(hooks, scheduler, _parallel())
+
+
+def _allow_uploads(hooks: Hooks) -> None:
+    """From 1.0 on, SGLang takes each graph's raw handle, but only to upload the graph early."""
+
+    def upload(original: Original, *args: Any, **kwargs: Any) -> Any:
+        with harmless_handles():
+            return original(*args, **kwargs)
+
+    with suppress(ModuleNotFoundError):
+        backend = import_module("sglang.srt.model_executor.runner_backend.full_cuda_graph_backend")
+        if hasattr(backend, "_upload_cuda_graph"):
+            hooks.around(backend, "_upload_cuda_graph", upload)
 
 
 def _parallel() -> Any:

@@ -12,6 +12,7 @@ import torch
 
 from moeprof.record.collector import Collector
 from moeprof.record.graphs.capture import Capture
+from moeprof.record.graphs.handles import RAW_HANDLE, harmless
 from moeprof.record.graphs.randomness import Randomness
 from moeprof.record.graphs.store import NO_PHASES, TwinStore, Watched
 from moeprof.record.graphs.twin import TwinReplay
@@ -50,7 +51,10 @@ class GraphWatcher:
         #: By the id of the server's graph: its entry, or the reason why it has none.
         self._graphs: dict[int, Watched | str] = {}
         self._finalizers: dict[int, weakref.finalize[Any, Any]] = {}
+        #: Graphs whose raw handle was taken, and that `replay` has not been seen to launch.
+        self._handed_out: set[int] = set()
         collector.chores.append(self._tend)
+        tracker.sample_checks.append(self._check_unseen_launches)
 
         self._patches = Patches()
         hooks: dict[str, _Call] = {
@@ -160,6 +164,7 @@ class GraphWatcher:
 
     def _forget(self, graph_id: int) -> None:
         """The graph's memory is about to be reused, so its twin must never run again."""
+        self._handed_out.discard(graph_id)
         if (finalizer := self._finalizers.pop(graph_id, None)) is not None:
             finalizer.detach()
         if isinstance(entry := self._graphs.pop(graph_id, None), Watched):
@@ -170,14 +175,23 @@ class GraphWatcher:
         return original(graph)
 
     def _hand_out(self, original: _Call, graph: Any) -> Any:
-        if isinstance(entry := self._graphs.get(id(graph)), Watched):
-            self._store.retire(entry, "the server took its raw handle, and so may have edited it")
+        entry = self._graphs.get(id(graph))
+        if entry is not None and not harmless.get():
+            self._handed_out.add(id(graph))
+            if isinstance(entry, Watched):
+                self._store.retire(entry, RAW_HANDLE)
         return original(graph)
+
+    def _check_unseen_launches(self, sample: Sample) -> None:
+        if self._handed_out:
+            self._mark_opaque(sample, RAW_HANDLE)
 
     # Replay
 
     def _replay(self, original: _Call, graph: Any) -> Any:
         entry = self._graphs.get(id(graph), _UNSEEN)
+        if self._handed_out:
+            self._handed_out.discard(id(graph))
         step = self._tracker.current.get()
         if step is not None and step.is_open and not self._tracker.captures:
             if step.sample is None:
