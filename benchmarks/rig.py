@@ -44,8 +44,8 @@ def _grouped_attention(module, query, key, value, mask, scaling=None, **unused):
 AttentionInterface.register("grouped", _grouped_attention)
 
 
-def build_model(shape: Shape) -> torch.nn.Module:
-    config = Qwen3MoeConfig(
+def configure(shape: Shape) -> Qwen3MoeConfig:
+    return Qwen3MoeConfig(
         num_hidden_layers=shape.layers,
         hidden_size=shape.hidden,
         num_experts=shape.experts,
@@ -57,6 +57,10 @@ def build_model(shape: Shape) -> torch.nn.Module:
         vocab_size=shape.vocabulary,
         norm_topk_prob=True,
     )
+
+
+def build_model(shape: Shape) -> torch.nn.Module:
+    config = configure(shape)
     torch.manual_seed(0)
     with torch.device(DEVICE):
         model = Qwen3MoeForCausalLM._from_config(config, dtype=torch.bfloat16)

@@ -11,7 +11,7 @@ from moeprof.analysis.cells import Series
 from moeprof.analysis.table import StepTable, share_steps
 from moeprof.analysis.telemetry import slowed_readings
 from moeprof.analysis.words import at, listing, ms
-from moeprof.core.phases import PHASE_INDEX
+from moeprof.core.phases import KINDS, PHASE_INDEX
 from moeprof.core.profile import Track
 from moeprof.core.results import Finding
 
@@ -38,24 +38,27 @@ def stalls(table: StepTable) -> Iterator[Finding]:
 
 def host_bound(tracks: Sequence[Track]) -> Iterator[Finding]:
     """On the host's clock there is no device to wait, so such tracks are passed over."""
-    steps = flagged = 0
+    # By kind, since only sampled steps are judged, and each kind is sampled at its own rate.
+    steps, judged, bound = np.zeros((3, len(KINDS)))
     idle_ms = split_ms = 0.0
     for track, (own, _) in share_steps(t for t in tracks if t.setup.clock != "host").items():
         idle = track.steps.phases_ms[:, PHASE_INDEX["idle"]]
         split = np.isfinite(idle)
-        steps += int(own.sum())
-        flagged += int(track.steps.host_bound[own].sum())
+        flags = track.steps.host_bound
+        for counts, rows in ((steps, own), (judged, own & (split | flags)), (bound, own & flags)):
+            counts += np.bincount(track.steps.kind[rows], minlength=len(KINDS))
         idle_ms += float(idle[split].sum())
         split_ms += float(np.nansum(track.steps.phases_ms[split]))
     mostly_idle = idle_ms > HOST_BOUND_IDLE * split_ms
-    if not mostly_idle and flagged <= HOST_BOUND_STEPS * steps:
+    flagged = float(steps @ (bound / np.maximum(judged, 1))) / max(steps.sum(), 1)
+    if not mostly_idle and flagged <= HOST_BOUND_STEPS:
         return
     evidence = [f"is idle for {idle_ms / split_ms:.0%} of a step"] if mostly_idle else []
     if flagged:
-        evidence.append(f"waits for the host to launch work in {flagged / steps:.0%} of the steps")
+        evidence.append(f"waits for the host to launch work in {flagged:.0%} of the steps")
     message = (
-        f"Host-bound: the device {listing(evidence)}. Step times measure the host more than the "
-        "kernels; CUDA graphs usually cure this."
+        f"Host-bound: the device {listing(evidence)}. Step times, and the phases of eager code, "
+        "measure the host more than the kernels. Full CUDA graphs or a faster CPU cure this."
     )
     yield Finding("host_bound", message)
 

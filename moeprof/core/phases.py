@@ -24,3 +24,5 @@ DECODE, PREFILL, MIXED, UNKNOWN = range(len(KINDS))
 
 #: A gap longer than this many steps is a wait for requests, and belongs to no step.
 WAIT_STEPS = 10
+#: A step is host-bound if the device waits for launches for more than this share of it.
+HOST_BOUND_SHARE = 0.5

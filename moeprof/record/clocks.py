@@ -23,6 +23,9 @@ class Clock(Protocol):
     def release(self, mark: Mark) -> None:
         """The mark won't be read again."""
 
+    def release_copy(self, copy: Any) -> None:
+        """A copy of a device tensor, which this clock made, won't be read again."""
+
     def enter_thread(self) -> None:
         """Prepare the calling thread to read marks."""
 
@@ -46,6 +49,9 @@ class HostClock:
         return (end - start) / 1e6
 
     def release(self, mark: int) -> None:
+        pass
+
+    def release_copy(self, copy: Any) -> None:
         pass
 
     def enter_thread(self) -> None:

@@ -117,6 +117,7 @@ class Collector:
         """Whether all that will be known of the step is known, and can be read without waiting."""
         if not self._closing and time.perf_counter() - step.ended_s < HOLD_S and self._held(step):
             return False
+        step.counted = step.accepted_parts  # first, so that the marks below cover all of these
         marks = [step.next_start, step.stop, step.start, *step.copied]
         if step.sample is not None:
             marks += step.sample.marks
@@ -139,6 +140,9 @@ class Collector:
         for mark in (step.start if step.discarded else None, step.stop, *step.copied):
             if mark is not None:
                 clock.release(mark)
+        if not step.discarded:  # or no mark says that its copies have arrived
+            for buffer in step.buffers:
+                clock.release_copy(buffer)
         return events
 
     def _events(self, clock: Clock, step: Step) -> list[Event]:
@@ -175,7 +179,7 @@ class Collector:
         cost_ms = resolved.split.own_ms + len(sample.marks) * sample.clock.mark_cost_ms
         record.step_ms = round(max(length_ms - resolved.split.own_ms, 0.0), 6)
         record.sampled = not sample.cheap and cost_ms > NEGLIGIBLE_COST * length_ms
-        record.host_bound = sample.host_bound
+        record.host_bound = sample.host_bound(step.start, work_ms, length_ms)
         self._give_way()
         if sample.overflowed:
             self._tracker.notes.warn(f"steps with over {MAX_SPANS:,} spans are not split")

@@ -13,6 +13,7 @@ raw_stream = getattr(
 )
 _cuda: Any = torch.cuda
 _MAX_POOLED = 4096
+_MAX_POOLED_SHAPES = 64
 
 
 class CudaClock:
@@ -25,9 +26,18 @@ class CudaClock:
         self.device = device
         self._streams: dict[int, torch.cuda.Stream] = {}
         self._pool: deque[Any] = deque(maxlen=_MAX_POOLED)
+        self._copies: dict[tuple[Any, Any], deque[torch.Tensor]] = {}
 
-    def mark(self) -> Any:
-        handle = raw_stream(self.device)
+    def stream(self) -> int:
+        """The current stream, as a number that `mark` takes."""
+        handle: int = raw_stream(self.device)
+        if handle not in self._streams:
+            self._streams[handle] = torch.cuda.current_stream(self.device)
+        return handle
+
+    def mark(self, handle: int | None = None) -> Any:
+        if handle is None:
+            handle = raw_stream(self.device)
         stream = self._streams.get(handle)
         if stream is None:
             stream = self._streams[handle] = torch.cuda.current_stream(self.device)
@@ -46,6 +56,23 @@ class CudaClock:
 
     def release(self, mark: Any) -> None:
         self._pool.append(mark)
+
+    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Queue a copy to the host. Its memory is pooled: allocating costs as much as copying."""
+        try:
+            copy = self._copies[tensor.shape, tensor.dtype].pop()
+        except (KeyError, IndexError):
+            with torch.inference_mode(False):
+                copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        return copy.copy_(tensor.detach() if tensor.requires_grad else tensor, True)
+
+    def release_copy(self, copy: torch.Tensor) -> None:
+        key = copy.shape, copy.dtype
+        if key not in self._copies:
+            if len(self._copies) >= _MAX_POOLED_SHAPES:
+                del self._copies[next(iter(self._copies))]
+            self._copies[key] = deque(maxlen=_MAX_POOLED)
+        self._copies[key].append(copy)
 
     def enter_thread(self) -> None:
         # A new thread starts on device 0, and would open a context there.

@@ -7,7 +7,7 @@ from typing import Any, cast
 from moeprof.core.phases import KINDS
 from moeprof.core.trace_format import Kind, StepRecord
 from moeprof.record.notes import NoteTaker
-from moeprof.record.step import Step
+from moeprof.record.step import Step, mean_k
 
 #: The most draft positions for which acceptance is kept apart.
 MAX_POSITIONS = 256
@@ -18,7 +18,7 @@ def label(step: Step, step_ms: float, notes: NoteTaker) -> StepRecord:
     k, batch = _count(step.k, "k", notes), _count(step.batch, "batch", notes)
     drafted = None if step.drafted is None else _counts(step.drafted, "drafted", notes)
     if drafted:
-        k = math.floor(sum(drafted) / len(drafted) + 0.5)
+        k = mean_k(drafted)
         batch = batch or len(drafted)
     configured_k = _count(step.configured_k, "configured_k", notes)
     known_kind = isinstance(step.kind, str) and step.kind in KINDS
@@ -36,8 +36,8 @@ def label(step: Step, step_ms: float, notes: NoteTaker) -> StepRecord:
         context=_amount(step.context, "context", notes),
         untimed=step.untimed,
     )
-    if step.accepted_parts:
-        _add_accepted(record, list(step.accepted_parts), notes)
+    if step.counted:
+        _add_accepted(record, list(step.counted), notes)
     return record
 
 

@@ -19,8 +19,7 @@ NSIGHT_WARNING = (
 
 
 def torch_profiler_running() -> bool:
-    profiler = sys.modules.get("torch.autograd.profiler")
-    return getattr(profiler, "_is_profiler_enabled", False)
+    return getattr(sys.modules.get("torch.autograd.profiler"), "_is_profiler_enabled", False)
 
 
 def under_nsight() -> bool:
@@ -29,7 +28,7 @@ def under_nsight() -> bool:
 
 
 def profiler_running() -> bool:
-    return torch_profiler_running() or under_nsight()
+    return torch_profiler_running() or (_LAUNCHED_BY_NSIGHT and under_nsight())
 
 
 def _nvtx() -> Any:

@@ -1,6 +1,8 @@
 """Reading a sampled step's marks, once the device has passed them."""
 
 import itertools
+from bisect import bisect
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from moeprof.core.phases import COMMUNICATION_PHASES, FORWARD_PHASES
@@ -34,7 +36,7 @@ def resolve(step: Step, sample: Sample, work_ms: float, length_ms: float) -> Res
     for span in sample.spans:
         if span.start is not None:
             placed[span] = place(span, at_ms(span.start), at_ms(span.stop), placed.get(span.parent))
-    intervals = list(placed.values())
+    intervals = [*placed.values(), *_between_graphs(sample, placed, at_ms)]
     experts = sample.expert_counts()
     named_layers = []
     for replay, (before, after, copied) in sample.replays:
@@ -59,6 +61,24 @@ def resolve(step: Step, sample: Sample, work_ms: float, length_ms: float) -> Res
     ]
     complete = sample.fuse.intact and not (sample.incomplete or sample.overflowed)
     return Resolved(intervals, experts, split(intervals, length_ms), has_phases and complete)
+
+
+def _between_graphs(
+    sample: Sample, placed: dict[Span | None, Interval], at_ms: Callable[[Mark], float]
+) -> list[Interval]:
+    """Eager code at a break in a capture belongs to the span in which the capture broke."""
+    breaks = []
+    for (first, (*_, copied)), (second, (launched, *_)) in itertools.pairwise(sample.replays):
+        if (span := first.span_through_to(second)) is not None:
+            times_ms = at_ms(copied), at_ms(launched)
+            parent = placed.get(first.parent)
+            breaks.append(Interval(span.name, span.phase, *times_ms, span.layer, parent))
+    starts_ms = [each.start_ms for each in breaks]
+    for eager in placed.values() if breaks else ():
+        around = breaks[bisect(starts_ms, eager.start_ms) - 1]
+        if around.start_ms <= eager.start_ms < around.end_ms and eager.parent is around.parent:
+            eager.parent = around
+    return breaks
 
 
 def place(span: Span, start_ms: float, end_ms: float, parent: Interval | None) -> Interval:

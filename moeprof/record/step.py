@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from moeprof.record.clocks import Mark
@@ -22,6 +23,7 @@ class Step:
     is_open = False
     discarded = False
     untimed = False
+    thread = 0
     seq = 0
     repeat = 0
     shape: Shape
@@ -39,6 +41,12 @@ class Step:
     #: What each call of `accepted` gave, and the marks after which copies of tensors can be read.
     accepted_parts: tuple[Any, ...] = ()
     copied: tuple[Mark, ...] = ()
+    #: The parts that are known to have arrived.
+    counted: tuple[Any, ...] = ()
+    #: The host's copies of device tensors.
+    buffers: tuple[Any, ...] = ()
+    #: A stream with copies that have no mark yet. The step's last mark usually serves for them.
+    copy_stream: int | None = None
     #: `update` was called, so the step may not be of the shape that it was sampled as.
     relabelled = False
     #: The step that it directly follows, until its own end.
@@ -106,8 +114,10 @@ class Step:
             "speculating": speculating,
             "drafted": None if drafted is None else self._snapshot(drafted),
         }
-        vars(self).update({name: value for name, value in given.items() if value is not None})
-        self.relabelled = True
+        for name, value in given.items():
+            if value is not None:
+                setattr(self, name, value)
+        self.relabelled = self.start is not None
 
     def accepted(self, count: Any) -> None:
         """Draft tokens accepted: the batch's total, or a count per request. Calls add up.
@@ -125,21 +135,33 @@ class Step:
     def _snapshot(self, counts: Any) -> Any:
         """A copy, since the server may write over `counts` in the next step. None if that fails."""
         fuse = self._tracker.counts_fuse
-        if fuse.intact and not self._tracker.capturing():
-            with fuse:
+        if fuse.intact and not (self._tracker.captures and self._tracker.capturing()):
+            try:
                 return self._copy(counts)
+            except Exception as error:
+                fuse.blow(error)
         return None
 
     def _copy(self, counts: Any) -> Any:
-        if isinstance(counts, list | tuple):
+        if isinstance(counts, (list, tuple)):
             return [count if type(count) is int else self._copy(count) for count in counts]
         if getattr(counts, "is_cpu", True):
             return counts.tolist() if hasattr(counts, "tolist") else counts
-        clock = self._tracker.clock
+        clock: Any = self._tracker.clock
         if clock is None:  # no step has begun
             return None
         if not counts.is_cuda or clock.name != "cuda":
             raise ValueError("a device tensor can only be read on the CUDA clock")
-        copy = counts.to("cpu", non_blocking=True)
-        self.copied += (clock.mark(),)
+        copy, stream = clock.copy(counts), clock.stream()
+        within = self.is_open and self.thread == get_ident()
+        if within and self.copy_stream in (None, stream):
+            self.copy_stream = stream
+        else:
+            self.copied += (clock.mark(),)
+        self.buffers += (copy,)
         return copy
+
+
+def mean_k(drafted: Sequence[int]) -> int:
+    """The k of an uneven batch: the mean, with halves rounded up."""
+    return (2 * sum(drafted) + len(drafted)) // (2 * len(drafted))

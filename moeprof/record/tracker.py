@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import math
 import threading
+from bisect import bisect
 from collections import deque
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -18,7 +18,7 @@ from moeprof.record.ranges import NSIGHT_WARNING, Ranges, profiler_running, unde
 from moeprof.record.sample import Sample
 from moeprof.record.sampler import Sampler
 from moeprof.record.spans import Sheet, Span
-from moeprof.record.step import Step
+from moeprof.record.step import Step, mean_k
 
 #: Finished steps that may wait for the collector. More are dropped, and counted.
 RING_STEPS = 65_536
@@ -27,7 +27,7 @@ BACKLOG_STEPS = 8192
 #: A configured k must have held this long for its change to be an event, not an interleaved sweep.
 _SETTLED_STEPS = 3
 # Bands of context, a little narrower than a report's, so that each of its cells has samples.
-_FIRST_BAND, _BAND_RATIO = 512, 1.4
+_BAND_EDGES = tuple(round(512 * 1.4**power) for power in range(32))
 
 
 class Tracker:
@@ -120,6 +120,7 @@ class Tracker:
         previous, self._previous = self._previous, None
         step.previous = previous
         step.start = clock.mark()
+        step.thread = threading.get_ident()
         step.is_open = True
         self.current.set(step)
         if previous is not None:
@@ -130,7 +131,10 @@ class Tracker:
         if self.captures:  # a mark made now would become part of the graph
             step.discarded = True
         if self.clock is not None and not step.discarded:
-            step.stop = self.clock.mark()
+            clock: Any = self.clock
+            if step.copy_stream is not None and step.copy_stream != clock.stream():
+                step.copied += (clock.mark(step.copy_stream),)
+            step.stop = clock.mark()
         if step.sample is not None:
             self._end_sample(step, step.sample)
         if step.ranges is not None:
@@ -194,14 +198,20 @@ class Tracker:
 def _shape_key(step: Step) -> tuple[object, ...]:
     if step.kind != "decode":
         return (str(step.kind),)
-    k = step.configured_k if step.k is None else step.k
-    if type(step.drafted) is list and step.drafted and type(step.drafted[0]) is int:
-        k = round(sum(step.drafted) / len(step.drafted))
-    context = _number(step.context) or 0
-    band = int(math.log(context, _BAND_RATIO)) if _FIRST_BAND < context < math.inf else 0
+    k: float | None = step.k
+    batch: float | None = step.batch
+    context, drafted = step.context, step.drafted
+    if type(drafted) is list and {*map(type, drafted)} == {int}:
+        k = mean_k(drafted)
+    elif type(k) is not int:
+        k = _number(step.configured_k if k is None else k)
+    if type(batch) is not int:
+        batch = _number(batch)
+    if type(context) is not int:
+        context = _number(context) or 0
     # A report's k = 0 is speculation off, so empty drafts must not use up its samples.
-    has_drafter = step.speculating is True or bool(_number(step.configured_k))
-    return _number(k), _number(step.batch), band, _number(k) == 0 and has_drafter
+    empty_draft = k == 0 and (step.speculating is True or bool(_number(step.configured_k)))
+    return k, batch, bisect(_BAND_EDGES, context), empty_draft
 
 
 def _number(value: Any) -> float | None:

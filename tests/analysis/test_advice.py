@@ -3,8 +3,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from moeprof.core.profile import Telemetry
+from moeprof.analysis import health
+from moeprof.core.phases import DECODE, PHASES, PREFILL
+from moeprof.core.profile import Telemetry, Track
 from moeprof.core.setup import Setup
+from moeprof.core.steps import Steps
 from tests.analysis.helpers import findings, moe_sweep, profile, split_track, track, words
 
 
@@ -165,6 +168,18 @@ def test_peak_bandwidth_follows_the_devices_name(gpu, peak):
 )
 def test_host_bound_follows_flags_and_idle_time(columns, found):
     assert bool(findings(profile(moe_run(**columns)).report(), "host_bound")) == found
+
+
+@pytest.mark.parametrize(("bound", "found"), [(DECODE, True), (PREFILL, False)])
+def test_host_bound_weighs_each_kinds_samples_by_its_steps(bound, found):
+    """A recorder judges only the steps that it samples: here, 12 of each kind."""
+    kind = np.array([PREFILL] * 20 + [DECODE] * 1000)
+    sampled = np.isin(np.arange(len(kind)), np.r_[0:12, 20:32])
+    phases_ms = np.where(sampled[:, None], np.full(len(PHASES), 1.0), np.nan)
+    columns = {"kind": kind, "sampled": sampled, "host_bound": sampled & (kind == bound)}
+    steps = Steps.of(len(kind), step_ms=np.full(len(kind), 10.0), phases_ms=phases_ms, **columns)
+    track = Track(source="simulated", format="moeprof", run="a", steps=steps)
+    assert [finding.kind for finding in health.host_bound([track])] == ["host_bound"] * found
 
 
 def test_stalls_are_a_finding_once_they_take_much_of_the_time():

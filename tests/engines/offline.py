@@ -22,7 +22,7 @@ def run_script(name, model, options, environment, work, sample_every=1):
     launcher += ["--sample-every", str(sample_every)]
     theirs = run_alone(name, model, options, environment, work, launcher)
     profile = moeprof.load(folder)
-    assert profile.warnings == ()
+    assert profile.warnings == (), profile.warnings
     first = min(folder.glob("*.json"))
     decode = [step for step in step_records(first) if step.kind == "decode"]
     return SimpleNamespace(theirs=theirs, profile=profile, decode=decode)

@@ -2,7 +2,6 @@
 
 from importlib.util import find_spec
 
-import numpy as np
 import pytest
 
 import moeprof
@@ -50,6 +49,11 @@ def vllm_in_piecewise_graphs(drafter):
     return options, {"VLLM_USE_V2_MODEL_RUNNER": "0"}
 
 
+def vllm_in_breakable_graphs(drafter):
+    options, environment = vllm_in_piecewise_graphs(drafter)
+    return options, environment | {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}
+
+
 def sglang_with_a_draft_model(drafter):
     options = {
         "engine": "sglang",
@@ -66,17 +70,17 @@ def sglang_with_a_draft_model(drafter):
     return options, {"SGLANG_HOST_IP": "127.0.0.1"}
 
 
-def shares(profile):
-    """Of the time in the layers' three phases, in the cell with most steps."""
-    cell = max(profile.report().to_dict()["cells"], key=lambda cell: cell["samples"])
-    print(cell["k"], cell["step_ms"], cell["phases_ms"])
-    phases_ms = np.array([cell["phases_ms"][phase] for phase in IN_THE_LAYERS])
-    return phases_ms / phases_ms.sum()
+IN_PIECES = (vllm_in_piecewise_graphs, vllm_in_breakable_graphs)
 
 
-@pytest.mark.parametrize(
-    "setup", [vllm_with_a_draft_model, vllm_in_piecewise_graphs, sglang_with_a_draft_model]
-)
+def phases_ms(profile):
+    """In the cell of the largest k."""
+    cell = max(profile.report().cells, key=lambda cell: cell.k or 0)
+    print(cell.k, cell.step_ms, cell.phases_ms)
+    return {phase: cell.phases_ms[phase] for phase in IN_THE_LAYERS}
+
+
+@pytest.mark.parametrize("setup", [vllm_with_a_draft_model, *IN_PIECES, sglang_with_a_draft_model])
 def test_an_engine_serves_the_same_tokens_and_its_graphs_are_split(models, tmp_path, setup):
     target, drafter = models
     options, environment = setup(drafter)
@@ -103,4 +107,9 @@ def test_an_engine_serves_the_same_tokens_and_its_graphs_are_split(models, tmp_p
         assert all(step.phases_ms[name] > 0 for name in (*IN_THE_LAYERS, "draft", "sample"))
         assert [count.tokens for count in step.experts] == [TOP_K * (K + 1)] * LAYERS
     (cupti,) = (tmp_path / "cupti").glob("**/*.json.gz")
-    assert shares(run.profile) == pytest.approx(shares(moeprof.load(cupti)), abs=0.05)
+    found_ms, expected_ms = phases_ms(run.profile), phases_ms(moeprof.load(cupti))
+    findings = [finding.kind for finding in run.profile.report().findings]
+    if setup in IN_PIECES and "host_bound" in findings:  # attention's core is eager code
+        assert found_ms.pop("attention") > expected_ms.pop("attention")
+    # CUPTI leaves out the gaps between kernels, which stamps can't.
+    assert found_ms == pytest.approx(expected_ms, abs=0.05 * sum(expected_ms.values()), rel=0.15)

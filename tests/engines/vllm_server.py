@@ -58,10 +58,14 @@ def make_tiny_moe(folder, family="Qwen3Moe", noise=0.0, **sizes):
 
 
 def save_with_byte_tokens(model, folder):
+    model.bfloat16().save_pretrained(folder)
+    return save_byte_tokenizer(folder)
+
+
+def save_byte_tokenizer(folder):
     import tokenizers
     import transformers
 
-    model.bfloat16().save_pretrained(folder)
     byte_level = tokenizers.pre_tokenizers.ByteLevel
     vocabulary = {char: index for index, char in enumerate(sorted(byte_level.alphabet()))}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))

@@ -6,7 +6,7 @@ import torch
 
 import moeprof
 from tests.record.gpu_helpers import capture, measured_ms, run_steps, spin
-from tests.record.helpers import phase_ms, split_rows, track_of, warnings_of
+from tests.record.helpers import collect, phase_ms, split_rows, track_of, warnings_of
 
 pytestmark = pytest.mark.gpu
 
@@ -118,3 +118,61 @@ def test_a_step_on_another_stream_is_timed_there(rec):
         run_steps(rec, work, 30)
     rec.close()
     assert phase_ms(track_of(rec).steps, "experts") == pytest.approx(expected_ms, rel=0.03)
+
+
+@pytest.mark.parametrize("synchronise", [False, True])
+@pytest.mark.parametrize(("graph_ms", "host_bound"), [(0.1, True), (4.0, False)])
+def test_python_between_graphs_is_host_bound_if_it_outlasts_them(
+    rec, graph_ms, host_bound, synchronise
+):
+    def experts():
+        with rec.span("experts"):
+            spin(graph_ms)
+
+    drafter, target = capture(lambda: spin(graph_ms)), capture(experts)
+
+    def work():
+        with rec.span("draft"):
+            for _ in range(3):
+                time.sleep(0.001)
+                drafter.replay()
+        with rec.span("forward"):
+            time.sleep(0.001)
+            target.replay()
+        if synchronise:
+            torch.cuda.synchronize()
+
+    run_steps(rec, work, 80)
+    rec.close()
+    kinds = [finding.kind for finding in moeprof.load(rec.path).report().findings]
+    assert ("host_bound" in kinds) == host_bound
+
+
+@pytest.mark.parametrize("when", ["in the step", "on a slow stream", "after the step"])
+def test_a_count_is_read_only_once_its_copy_has_arrived(rec, when):
+    side = torch.cuda.Stream()
+    for number in range(8):
+        with torch.inference_mode(number < 4):
+            with rec.step(k=8, batch=1) as step:
+                count = torch.full((1,), number, device="cuda")
+                side.wait_stream(torch.cuda.current_stream())
+                if when == "in the step":
+                    spin(50)
+                    step.accepted(count)
+                elif when == "on a slow stream":
+                    with torch.cuda.stream(side):
+                        spin(50)
+                        step.accepted(count.clone())
+                        count.record_stream(side)
+            if when == "after the step":
+                spin(50)
+                step.accepted(count)
+        if number % 2:
+            rec.waiting()
+            collect(rec)  # too early
+        if number == 3:
+            torch.cuda.synchronize()
+            collect(rec)  # the later steps reuse these steps' memory
+    rec.close()
+    assert warnings_of(rec) == ""
+    assert track_of(rec).steps.accept_len.tolist() == list(range(1, 9))

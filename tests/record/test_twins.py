@@ -124,6 +124,34 @@ def test_a_span_may_run_across_two_graphs(rec, device):
     assert phases_of(rec, "attention", "other") == {"attention": 3, "other": 4}
 
 
+@pytest.mark.parametrize("broken_in_the_span", [True, False])
+def test_eager_code_at_a_break_belongs_to_the_span_that_was_broken(rec, device, broken_in_the_span):
+    first, second = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+    first.capture_begin()
+    span = rec.span("attention", layer=0).begin()
+    device.kernel("qkv", 1)
+    if not broken_in_the_span:
+        span.end()
+    first.capture_end()
+    second.capture_begin()
+    if not broken_in_the_span:
+        span = rec.span("attention", layer=0).begin()
+    device.kernel("out", 2)
+    span.end()
+    second.capture_end()
+    for _ in range(40):
+        with rec.step(k=0, batch=1), rec.span("forward"):
+            first.replay()
+            device.now_ns += 4_000_000
+            with rec.span("collective"):
+                device.now_ns += 8_000_000
+            second.replay()
+            device.now_ns += 16_000_000
+    attention_ms, other_ms = (7, 16) if broken_in_the_span else (3, 20)
+    expected = {"attention": attention_ms, "collective": 8, "other": other_ms}
+    assert phases_of(rec, *expected) == expected
+
+
 def test_the_drafters_graph_needs_no_twin(rec, device):
     graph = capture_spans(rec, device, attention=1, experts=2)
     for _ in range(10):

@@ -56,6 +56,16 @@ SHAPES = {
     "norm:attention gemm:attention top_k:attention attention gemm:attention",
     "a piecewise fragment": "gemm:attention norm:other gemm:router router experts norm:other "
     "gemm:attention elementwise:attention",
+    "the first fragment": "embedding_norm:other gemm:attention norm:attention "
+    "elementwise:attention",
+    "the first fragment of several ranks": "gather:other all_reduce:collective norm:other "
+    "gemm:attention elementwise:attention",
+    "a fragment of a dense layer": "gemm:attention norm:other gemm:other activation:other "
+    "gemm:other norm:other gemm:attention norm:attention",
+    "the last fragment of a dense model": "gemm:attention norm:other gemm:other activation:other "
+    "gemm:other norm:other",
+    "an output head alone": "gather:None gemm:None",
+    "an MLP alone": "gemm:None activation:None gemm:None norm:None",
     "the last fragment": "gemm:attention norm:other gemm:router router experts norm:other",
     "unknown kernels": f"mystery:None {ATTENTION} gemm:router router mystery:experts experts "
     "mystery:None norm:other",

@@ -56,7 +56,8 @@ class Placement:
         #: Piecewise graphs are cut at attention: they open with its output projection, and
         #: close with the next layer's input projections.
         self._piecewise = "attention" not in self.roles and self._opens_with_projection()
-        if anchors:
+        self._first_piece = not anchors and self._is_first_piece()
+        if anchors or self._first_piece or (self._piecewise and self._is_dense_piece()):
             for left, right in pairwise([-1, *anchors, len(self.roles)]):
                 self._fill_gap(left, right)
             cuts = self._find(range(len(self.roles)), (*_BOUNDARY, "attention"))
@@ -104,6 +105,19 @@ class Placement:
         marks = (role for role in self.roles if role not in _GLUE)
         return next(marks, None) == "gemm" and any(role in _BOUNDARY for role in self.roles)
 
+    def _is_first_piece(self) -> bool:
+        """From the embedding to the first layer's input projections, where no kernel is named."""
+        marks = [role for role in self.roles if role not in _GLUE]
+        kinds = set(marks)
+        if "gemm" not in kinds or kinds.isdisjoint(_BOUNDARY):
+            return False
+        return marks[0] in _LOOKUP and kinds <= {*_LOOKUP, *_BOUNDARY, "gemm", "permute"}
+
+    def _is_dense_piece(self) -> bool:
+        """The same from one attention to the next, across a dense MLP with a norm on each side."""
+        cuts = self._find(range(len(self.roles)), _BOUNDARY)
+        return any(self._dense_mlp(range(*ends)) for ends in pairwise(cuts))
+
     def _fill_gap(self, left: int, right: int) -> None:
         before = self.roles[left] if left >= 0 else None
         after = self.roles[right] if right < len(self.roles) else None
@@ -113,7 +127,7 @@ class Placement:
         self._paint_known(gap, "other")
         if before is None and self._piecewise:
             before = "attention"
-        if after is None and self._piecewise:
+        if after is None and (self._piecewise or self._first_piece):
             after = "attention_setup"
         parts = self._split_at_norms(gap, before)
         if before is not None or len(parts) > 1:

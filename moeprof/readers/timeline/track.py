@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from moeprof.core.kernels import Rules
-from moeprof.core.phases import DECODE, PHASE_INDEX, PHASES, UNKNOWN
+from moeprof.core.phases import DECODE, HOST_BOUND_SHARE, PHASE_INDEX, PHASES, UNKNOWN
 from moeprof.core.profile import KernelTotal, Track
 from moeprof.core.setup import Setup
 from moeprof.core.steps import Bools, Floats, Steps
@@ -22,8 +22,6 @@ from moeprof.readers.timeline.naming import NONE, Naming
 from moeprof.readers.timeline.repetition import whole_graphs
 from moeprof.readers.timeline.steps import Step, device_windows, find_steps, presume_decode
 
-#: A step is host-bound if the device waits for launches for more than this share of it.
-HOST_BOUND_SHARE = 0.5
 #: With more than this share unattributed, a phase that wasn't found may lie hidden in it.
 _DOUBTFUL_SHARE = 0.05
 _ENGINES = {Scheme.VLLM: "vllm", Scheme.SGLANG: "sglang"}

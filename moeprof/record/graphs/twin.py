@@ -65,6 +65,10 @@ class Twin:
             (span, word_of[start], word_of[stop])
             for span, (start, stop) in zip(spans, edges, strict=True)
         ]
+        labelled = [span for span in blueprint.spans if span.template.phase is not None]
+        #: The spans that are open where the graph begins, and the innermost where it ends.
+        self.opening = [span.template for span in labelled if span.start == START]
+        self.closing = next((span.template for span in labelled[::-1] if span.stop is None), None)
         self._costs_ns: deque[int] = deque(maxlen=_COST_HISTORY)
 
         graph = blueprint.clone
@@ -130,6 +134,14 @@ class TwinReplay:
             for word, layer in twin.count_layers.items()
         ]
         return intervals, counts
+
+    def span_through_to(self, following: TwinReplay) -> Interval | None:
+        """The labels of the span in which the capture broke off, and went on in `following`."""
+        ours = self.twin.closing
+        if ours is None or following.parent is not self.parent:
+            return None
+        labels = [(theirs.name, theirs.layer) for theirs in following.twin.opening]
+        return ours if (ours.name, ours.layer) in labels else None
 
     def _without_stamps_ms(self, words: list[int], cost_ns: float) -> dict[int, float]:
         """Each stamp's time from the start, less the cost of the stamps before it."""

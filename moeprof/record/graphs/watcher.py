@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 #: The first few graphs get their twins at capture, so that even a short script has phases.
 BUILT_AT_CAPTURE = 8
+#: In a sampled step, this many launches of graphs with no twin get a mark on either side.
+MARKED_LAUNCHES = 32
 
 _Call = Callable[..., Any]
 _UNSEEN = "it was captured before the Recorder was open and the model attached"
@@ -199,9 +201,26 @@ class GraphWatcher:
                     step.shape.owed = step.shape.owed or 1
             elif self._ran_twin(entry, step.sample):
                 return None
+            elif step.sample.launches < MARKED_LAUNCHES:
+                return self._run_between_marks(original, graph, entry, step.sample)
+        return self._run(original, graph, entry)
+
+    def _run(self, original: _Call, graph: Any, entry: Watched | str) -> Any:
         if type(entry) is Watched and not entry.randomness.known and not self._tracker.captures:
             return entry.randomness.observe(lambda: original(graph), self._fuse)
         return original(graph)
+
+    def _run_between_marks(
+        self, original: _Call, graph: Any, entry: Watched | str, sample: Sample
+    ) -> Any:
+        """The marks tell the graph's time from that of the eager code around it."""
+        sample.launches += 1
+        with sample.fuse:
+            sample.mark()
+        result = self._run(original, graph, entry)
+        with sample.fuse:
+            sample.mark()
+        return result
 
     def _ran_twin(self, entry: Watched | str, sample: Sample) -> bool:
         """False leaves the replay to the server's own graph."""
