@@ -166,7 +166,7 @@ class _CellColumns:
         self.timed_steps = table.support(cells, timed)
         self.lower_ms, self.step_ms, _ = cells.quartiles(table.step_ms, timed)
         self.empty_ms = cells.median(table.step_ms, table.timing_rows(cells, table.empty_draft))
-        self.shares = table.shares(cells, steady)
+        self.shares = table.shares(cells, steady, self.step_ms)
         self.accept_len = cells.mean(table.accept_len)
         self.stated_tok_s = cells.median(table.tok_s)
         self.context = cells.mean(table.context)
@@ -248,7 +248,7 @@ def _points(
     low, median, high = points.quartiles(table.step_ms, timed)
     steps, rows = table.support(points, timed), np.maximum(points.size(timed & table.counted), 1)
     variance = (MEDIAN_PENALTY * SIGMA_PER_IQR * (high - low)) ** 2 / rows
-    shares = table.shares(points, steady)
+    shares = table.shares(points, steady, median)
     unsplit = np.isnan(shares).all(axis=1)
     shares[unsplit] = cell_shares[cell[unsplit]]
     phases_ms = shares * median[:, None]

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from moeprof.analysis.bands import band_edges
-from moeprof.analysis.stats import SIGMA_PER_IQR, Groups, ratio
+from moeprof.analysis.shares import as_unsampled, phase_shares
+from moeprof.analysis.stats import SIGMA_PER_IQR, Groups
 from moeprof.analysis.telemetry import step_energy_j, throttled_steps
-from moeprof.core.phases import DECODE, PHASES
+from moeprof.core.phases import DECODE
 from moeprof.core.profile import Track
 from moeprof.core.steps import Bools, Floats, Ints, Steps
 
@@ -60,6 +61,9 @@ class StepTable:
     #: The rows that were split into phases, and those rows' phases alone.
     split: Bools
     phases_ms: Floats
+    #: Those of the split rows that the host paced in part, and those parts.
+    paced: Bools
+    paced_ms: Floats
 
     def band(self, edges: Floats | None) -> None:
         """Groups the rows into series and cells, and marks the stalls."""
@@ -89,10 +93,15 @@ class StepTable:
             rows & self.averaged
         )
 
-    def shares(self, groups: Groups, rows: Bools) -> Floats:
-        """Shape (groups, phases): each phase's share of the split steps among `rows`."""
+    def shares(self, groups: Groups, rows: Bools, step_ms: Floats) -> Floats:
+        """Shape (groups, phases): shares of each group's `step_ms`, from its split `rows`."""
         chosen = rows[self.split]
-        return phase_shares(groups.ids[self.split][chosen], self.phases_ms[chosen], groups.count)
+        ids, phases_ms = groups.ids[self.split][chosen], self.phases_ms[chosen]
+        if self.paced.any():
+            paced_ms = np.zeros_like(self.phases_ms)
+            paced_ms[self.paced[self.split]] = self.paced_ms
+            phases_ms = as_unsampled(ids, phases_ms, paced_ms[chosen], step_ms)
+        return phase_shares(ids, phases_ms, groups.count)
 
     def phase_variances(self) -> Floats:
         """Shape (cells, phases): the variance of each phase's mean, from its steps' scatter."""
@@ -116,16 +125,6 @@ class StepTable:
         limit = np.where(np.isinf(limit) & (alike.size(self.sampled) > 0), 2 * low, limit)
         stalled: Bools = (self.step_ms > limit[alike.ids]) & ~self.untimed
         return stalled
-
-
-def phase_shares(ids: Ints, phases_ms: Floats, count: int) -> Floats:
-    """Shape (count, phases): shares of each id's time. NaN where a phase was never told apart."""
-    sums = np.full((count, len(PHASES)), np.nan)
-    for index, column in enumerate(phases_ms.T):
-        told = np.isfinite(column)
-        seen = np.bincount(ids[told], minlength=count) > 0
-        sums[seen, index] = np.bincount(ids[told], column[told], minlength=count)[seen]
-    return ratio(sums, np.nansum(sums, axis=1, keepdims=True))
 
 
 def build_table(tracks: Sequence[Track], edges: Floats | None = None) -> StepTable:
@@ -181,6 +180,7 @@ def _columns(track: Track, index: int, run: int, counted: Bools, sampled: Bools)
     steps = track.steps
     rows = steps.kind == DECODE
     split = np.isfinite(steps.phases_ms).any(axis=1)
+    paced = split & np.isfinite(steps.paced_ms).any(axis=1)
     setting, step_ms, accept_len = (
         settings(steps),
         _positive(steps.step_ms),
@@ -208,7 +208,9 @@ def _columns(track: Track, index: int, run: int, counted: Bools, sampled: Bools)
         "untimed": steps.untimed | np.isnan(step_ms),
         "throttled": throttled_steps(track),
         "split": split,
+        "paced": paced,
     }
     return {name: column[rows] for name, column in columns.items()} | {
-        "phases_ms": steps.phases_ms[rows & split]
+        "phases_ms": steps.phases_ms[rows & split],
+        "paced_ms": steps.paced_ms[rows & paced],
     }

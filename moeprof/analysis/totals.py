@@ -9,8 +9,9 @@ from typing import TypeVar
 import numpy as np
 
 from moeprof.analysis.results import KernelShare, Layers, Phases
+from moeprof.analysis.shares import as_unsampled, phase_shares
 from moeprof.analysis.stats import Groups, known, ratio
-from moeprof.analysis.table import phase_shares, settings, share_steps, whole_numbers
+from moeprof.analysis.table import settings, share_steps, whole_numbers
 from moeprof.core.phases import DECODE, KINDS, PHASES
 from moeprof.core.profile import Track
 
@@ -134,8 +135,12 @@ def _track_phases(track: Track) -> Mapping[str, float]:
         return {}
     alike = Groups(steps.kind, whole_numbers(steps.k), whole_numbers(steps.batch))
     split_ms = steps.phases_ms[split]
+    typical_ms = split_ms
+    if np.isfinite(steps.paced_ms).any():
+        unsampled_ms = alike.median(np.where(split, np.nan, steps.step_ms))
+        typical_ms = as_unsampled(alike.ids[split], split_ms, steps.paced_ms[split], unsampled_ms)
     # Each split step has an equal say, or one stall would speak for all the others.
-    own_shares = ratio(split_ms, np.nansum(split_ms, axis=1, keepdims=True))
+    own_shares = ratio(typical_ms, np.nansum(typical_ms, axis=1, keepdims=True))
     shares = phase_shares(alike.ids[split], own_shares, alike.count)
     of_kind = phase_shares(steps.kind[split], own_shares, len(KINDS))
     unsplit = np.isnan(shares).all(axis=1)

@@ -44,6 +44,8 @@ class Steps:
     #: Shape (steps, phases), in the order of `PHASES`. A row is all NaN if the step wasn't split.
     #: Otherwise its numbers sum to step_ms, and a NaN marks a phase that couldn't be told apart.
     phases_ms: Floats
+    #: The same shape: the part of each phase in which the host set the pace, if that was notable.
+    paced_ms: Floats
     #: Means over the MoE layers: experts that got a token, tokens on the busiest one, and
     #: (token, expert) pairs that this rank served.
     distinct_experts: Floats
@@ -63,7 +65,7 @@ class Steps:
         built: dict[str, Any] = {}
         for column in fields(cls):
             dtype, default = _DTYPE_AND_DEFAULT[str(column.type)]
-            shape = (count, len(PHASES)) if column.name == "phases_ms" else (count,)
+            shape = (count, len(PHASES)) if column.name in _BY_PHASE else (count,)
             values = np.asarray(columns.pop(column.name, default), dtype=dtype)
             built[column.name] = np.broadcast_to(values, shape)
         if columns:
@@ -86,6 +88,7 @@ class Steps:
         return len(self.seq)
 
 
+_BY_PHASE = ("phases_ms", "paced_ms")
 _DTYPE_AND_DEFAULT: dict[str, tuple[type[np.generic], float]] = {
     "Floats": (np.float64, np.nan),
     "Ints": (np.int64, 0),

@@ -1,5 +1,6 @@
 """Running a command with moeprof switched on, so that it behaves as it would alone."""
 
+import json
 import os
 import shutil
 import signal
@@ -11,6 +12,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 
 from moeprof.core.errors import MoeprofError
+from moeprof.engines import settings
 
 _BOOT = Path(__file__).with_name("boot")
 #: Where these are set, an engine loads only the plugins that they name.
@@ -19,7 +21,7 @@ _SIGNAL_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 _SIGNALS = [getattr(signal, name) for name in _SIGNAL_NAMES if hasattr(signal, name)]
 _POLL_S = 0.1
 #: A signal is held this long, for the last steps to be written: engines kill their workers at once.
-_HOLD_S = 0.5
+HOLD_S = 0.5
 
 
 def resolve(command: Sequence[str]) -> list[str]:
@@ -54,13 +56,15 @@ def _environment() -> dict[str, str]:
     environment = dict(os.environ)
     paths = filter(None, [str(_BOOT), environment.get("PYTHONPATH")])
     environment["PYTHONPATH"] = os.pathsep.join(paths)
+    # vLLM gives workers on Ray only the variables that it is told to.
+    additions = {"VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY": "MOEPROF_"}
     for name in _ALLOW_LISTS:
         # An empty list allows nothing in vLLM, and everything in SGLang.
         if environment.get(name) or (name == "VLLM_PLUGINS" and name in environment):
-            environment[name] = f"{environment[name]},moeprof".lstrip(",")
-    # vLLM gives workers on Ray only the variables that it is told to.
-    prefixes = "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"
-    environment[prefixes] = f"{environment.get(prefixes, '')},MOEPROF_".lstrip(",")
+            additions[name] = "moeprof"
+    before = {name: environment.get(name, "") for name in additions}
+    environment |= {name: f"{before[name]},{more}".lstrip(",") for name, more in additions.items()}
+    environment.setdefault(settings.USERS_VALUES, json.dumps(before))
     return environment
 
 
@@ -104,7 +108,7 @@ class _Witness:
         if self._process is None:
             return False
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(_HOLD_S)
+            self._process.wait(HOLD_S)
         code = self.dismiss()
         self._process = self._start()
         return code == -number

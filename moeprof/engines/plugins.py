@@ -12,6 +12,7 @@ def vllm() -> None:
     if settings.output_folder():
         start()
         install_when_imported("vllm.v1.worker.worker_base", "moeprof.engines.vllm.worker")
+        install_when_imported("vllm.envs", "moeprof.engines.vllm.compile_cache")
         if settings.live_k():
             install_when_imported("vllm.v1.core.sched.scheduler", "moeprof.engines.vllm.live_k")
 
@@ -20,3 +21,4 @@ def sglang() -> None:
     if settings.output_folder():
         start()
         install_when_imported("sglang.srt.managers.scheduler", "moeprof.engines.sglang.scheduler")
+        install_when_imported("sglang.srt.entrypoints.engine", "moeprof.engines.sglang.engine")

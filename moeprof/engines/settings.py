@@ -1,5 +1,6 @@
 """The environment variables through which `moeprof run`, or a container, switches moeprof on."""
 
+import json
 import math
 import os
 import re
@@ -15,6 +16,7 @@ SAMPLE_EVERY = "MOEPROF_SAMPLE_EVERY"
 DISK_BUDGET_MB = "MOEPROF_DISK_BUDGET_MB"
 PROMETHEUS = "MOEPROF_PROMETHEUS"
 LIVE_K = "MOEPROF_LIVE_K"
+USERS_VALUES = "MOEPROF_USERS_VALUES"
 
 _Number = TypeVar("_Number", int, float)
 _ADDRESS = re.compile(r"(?:(?:\[(?P<ipv6>[\w:.%]+)\]|(?P<host>[\w.-]+)):)?(?P<port>\d{1,5})", re.A)
@@ -28,6 +30,11 @@ def output_folder() -> Path | None:
 
 def live_k() -> bool:
     return os.environ.get(LIVE_K) == "1"
+
+
+def users_values() -> dict[str, str]:
+    """The engines' variables that `moeprof run` has added to, as they were before."""
+    return dict(json.loads(os.environ.get(USERS_VALUES, "{}")))
 
 
 def recorder_options() -> dict[str, Any]:

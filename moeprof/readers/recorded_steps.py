@@ -56,6 +56,7 @@ class StepCollector:
         self._count = 0
         self._rows = array("d")
         self._split_rows = array("d")  # row, kind, opaque, then the phases
+        self._paced_rows = array("d")  # row, then the phases
         self._expert_rows = array("d")  # row, then _EXPERT_COLUMNS
         self._calls = array("d")
         self._segments = array("d")
@@ -122,6 +123,8 @@ class StepCollector:
                 *(phases_ms.get(p, nan) for p in PHASES),
             ]
         )
+        if step.paced_ms:
+            self._paced_rows.extend([self._count, *(step.paced_ms.get(p, 0.0) for p in PHASES)])
         self.named_phases.update(PHASE_INDEX.keys() & (step.named_phases or ()))
         for method, duration_ms in (step.attribution_ms or {}).items():
             self.attribution_ms[method] += duration_ms
@@ -158,6 +161,10 @@ class StepCollector:
                 columns[name][experts[:, 0].astype(np.int64)] = values
         if self._split_rows:
             columns["phases_ms"] = self._phases_ms(seen)
+        if self._paced_rows:
+            paced = _table(self._paced_rows, 1 + len(PHASES))
+            columns["paced_ms"] = np.full((self._count, len(PHASES)), nan)
+            columns["paced_ms"][paced[:, 0].astype(np.int64)] = paced[:, 1:]
         return Steps.of(self._count, **columns)
 
     def _accept_len(self, accepted: Floats, columns: dict[str, Floats]) -> Floats:

@@ -179,7 +179,7 @@ class Collector:
         cost_ms = resolved.split.own_ms + len(sample.marks) * sample.clock.mark_cost_ms
         record.step_ms = round(max(length_ms - resolved.split.own_ms, 0.0), 6)
         record.sampled = not sample.cheap and cost_ms > NEGLIGIBLE_COST * length_ms
-        record.host_bound = sample.host_bound(step.start, work_ms, length_ms)
+        record.host_bound = sample.host_bound(resolved.paced, length_ms)
         self._give_way()
         if sample.overflowed:
             self._tracker.notes.warn(f"steps with over {MAX_SPANS:,} spans are not split")

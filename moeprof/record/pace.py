@@ -1,15 +1,24 @@
-"""Whether the host set the pace of a step that launches CUDA graphs.
+"""The stretches of a sampled step in which the host set the pace.
 
-Between its graphs an engine runs eager code. If the device reaches a mark as soon as the host has
-queued it, then the stretch before that mark took the host's time, whatever its kernels took.
+If the device reaches a mark as soon as the host has queued it, then the stretch before that mark
+took the host's time, whatever its kernels took.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
+
+from moeprof.core.phases import HOST_BOUND_SHARE
+from moeprof.record.timeline import OWN, Interval, Split
 
 #: The device has kept up with the host if it is no further behind than this, plus this share of
 #: the stretch that it has just run.
 _KEPT_UP_MS, _KEPT_UP_SHARE = 0.1, 0.1
+#: The share of a step from which the host's pace is worth recording.
+NOTABLE_SHARE = 0.2
+
+#: Start and end, from the step's start.
+Stretch = tuple[float, float]
 
 
 class Queued(NamedTuple):
@@ -19,8 +28,8 @@ class Queued(NamedTuple):
     previous_passed: bool
 
 
-def host_paced_ms(queued: Sequence[Queued], reached_ms: Sequence[float]) -> float:
-    """The time in stretches that the host paced. `reached_ms` counts from the step's start."""
+def paced_stretches(queued: Sequence[Queued], reached_ms: Sequence[float]) -> list[Stretch]:
+    """`reached_ms` is when the device passed each mark, from the step's start."""
     # The two clocks differ by an unknown offset. Each mark that was seen passed puts a bound on it.
     offsets_ms = [
         mark.host_ms - earlier_ms
@@ -28,13 +37,40 @@ def host_paced_ms(queued: Sequence[Queued], reached_ms: Sequence[float]) -> floa
         if mark.previous_passed
     ]
     if not offsets_ms:
-        return 0.0
+        return []
     offset_ms = min(offsets_ms)
-    paced_ms, last_ms = [0.0], 0.0
+    stretches, last_ms = [], 0.0
     for mark, device_ms in zip(queued, reached_ms, strict=True):
-        stretch_ms, last_ms = max(device_ms - last_ms, 0.0), max(device_ms, last_ms)
-        behind_ms = device_ms + offset_ms - mark.host_ms
-        if behind_ms < _KEPT_UP_MS + _KEPT_UP_SHARE * stretch_ms:
-            paced_ms.append(stretch_ms)
-    # Eager work that ends by synchronising looks the same, so the longest stretch doesn't count.
-    return sum(paced_ms) - max(paced_ms)
+        if device_ms > last_ms:
+            behind_ms = device_ms + offset_ms - mark.host_ms
+            if behind_ms < _KEPT_UP_MS + _KEPT_UP_SHARE * (device_ms - last_ms):
+                stretches.append((last_ms, device_ms))
+            last_ms = device_ms
+    return stretches
+
+
+def is_host_bound(stretches: Sequence[Stretch], length_ms: float) -> bool:
+    """Eager work that ends by synchronising looks paced too, so one stretch alone is no proof."""
+    paced_ms = sorted(end_ms - start_ms for start_ms, end_ms in stretches)
+    evident = sum(paced_ms[:-1]) > NOTABLE_SHARE * length_ms
+    return evident and sum(paced_ms) > HOST_BOUND_SHARE * length_ms
+
+
+def paced_phases_ms(
+    stretches: Sequence[Stretch], split: Split, stamped: Collection[Interval]
+) -> dict[str, float]:
+    """The part of each phase that lies in `stretches`. What ran inside a graph never does."""
+    paced_ms: defaultdict[str, float] = defaultdict(float)
+    at = 0
+    for start_ms, end_ms, owner in split.stretches:
+        while at < len(stretches) and stretches[at][1] <= start_ms:
+            at += 1
+        phase = "other" if owner is None else str(owner.phase)
+        if phase == OWN or owner in stamped:
+            continue
+        for index in range(at, len(stretches)):
+            from_ms, until_ms = stretches[index]
+            if from_ms >= end_ms:
+                break
+            paced_ms[phase] += min(end_ms, until_ms) - max(start_ms, from_ms)
+    return dict(paced_ms)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from moeprof.core.phases import COMMUNICATION_PHASES, FORWARD_PHASES
 from moeprof.core.trace_format import Collective, ExpertCount, StepRecord
 from moeprof.record.clocks import Mark
+from moeprof.record.pace import NOTABLE_SHARE, Stretch, paced_phases_ms, paced_stretches
 from moeprof.record.sample import Sample
 from moeprof.record.spans import Span
 from moeprof.record.step import Step
@@ -24,13 +25,18 @@ class Resolved:
     split: Split
     #: Whether any span had a phase, and nothing that should have been timed is missing.
     has_phases: bool
+    #: Where the host set the pace, and how much of each phase that was.
+    paced: list[Stretch]
+    paced_ms: dict[str, float]
 
 
 def resolve(step: Step, sample: Sample, work_ms: float, length_ms: float) -> Resolved:
     """`work_ms` is the time to the step's own end, and `length_ms` to the next one's start."""
 
+    reached_ms = {mark: sample.clock.elapsed_ms(step.start, mark) for mark in sample.marks}
+
     def at_ms(mark: Mark) -> float:
-        return work_ms if mark is None else sample.clock.elapsed_ms(step.start, mark)
+        return work_ms if mark is None else reached_ms[mark]
 
     placed: dict[Span | None, Interval] = {}
     for span in sample.spans:
@@ -39,11 +45,13 @@ def resolve(step: Step, sample: Sample, work_ms: float, length_ms: float) -> Res
     intervals = [*placed.values(), *_between_graphs(sample, placed, at_ms)]
     experts = sample.expert_counts()
     named_layers = []
+    stamped: set[Interval] = set()
     for replay, (before, after, copied) in sample.replays:
         parent, end_ms = placed.get(replay.parent), at_ms(after)
         inside, counts = replay.read(at_ms(before), end_ms, parent)
         intervals += [*inside, Interval(OWN, OWN, end_ms, at_ms(copied), parent=parent)]
         experts += counts
+        stamped.update(interval for interval in inside if interval.phase != "idle")
         named_layers.append([i for i in inside if i.method == KERNEL_NAMES and i.layer is not None])
     if sum(map(bool, named_layers)) > 1:  # names number each graph's layers from 0
         for interval in itertools.chain(*named_layers):
@@ -60,7 +68,14 @@ def resolve(step: Step, sample: Sample, work_ms: float, length_ms: float) -> Res
         Interval("idle", "idle", settled_ms, length_ms),
     ]
     complete = sample.fuse.intact and not (sample.incomplete or sample.overflowed)
-    return Resolved(intervals, experts, split(intervals, length_ms), has_phases and complete)
+    parts = split(intervals, length_ms)
+    paced = paced_stretches(sample.queued, [*map(at_ms, sample.marks[: len(sample.queued)])])
+    if paced:
+        paced.append((min(max(settled_ms, paced[-1][1]), length_ms), length_ms))
+    paced_ms = paced_phases_ms(paced, parts, stamped)
+    if sum(paced_ms.values()) < NOTABLE_SHARE * length_ms:
+        paced_ms = {}
+    return Resolved(intervals, experts, parts, has_phases and complete, paced, paced_ms)
 
 
 def _between_graphs(
@@ -97,6 +112,7 @@ def place(span: Span, start_ms: float, end_ms: float, parent: Interval | None) -
 
 def add_phases(record: StepRecord, resolved: Resolved) -> None:
     record.phases_ms = {phase: round(ms, 6) for phase, ms in resolved.split.phases_ms.items()}
+    record.paced_ms = {phase: round(ms, 6) for phase, ms in resolved.paced_ms.items()} or None
     record.attribution_ms = {how: round(ms, 6) for how, ms in resolved.split.attribution_ms.items()}
     named = {i.phase for i in resolved.intervals if i.phase and i.method == KERNEL_NAMES}
     record.named_phases = sorted(named) or None

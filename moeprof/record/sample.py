@@ -5,12 +5,11 @@ from __future__ import annotations
 from time import perf_counter
 from typing import Any, Protocol
 
-from moeprof.core.phases import HOST_BOUND_SHARE
 from moeprof.core.trace_format import ExpertCount
 from moeprof.record import expert_counts
 from moeprof.record.clocks import Clock, Mark
 from moeprof.record.faults import Fuse
-from moeprof.record.pace import Queued, host_paced_ms
+from moeprof.record.pace import Queued, Stretch, is_host_bound
 from moeprof.record.spans import Span
 from moeprof.record.timeline import Interval
 
@@ -60,7 +59,8 @@ class Sample:
         self.overflowed = False
         #: Launches of the server's own graphs.
         self.launches = 0
-        self._queued: list[Queued] = []
+        #: One for each mark, on the CUDA clock.
+        self.queued: list[Queued] = []
         self._finished = False
         self._routings: list[expert_counts.Routing] = []
         self._counted_layers: list[int | None] = []
@@ -70,8 +70,9 @@ class Sample:
 
     def mark(self) -> Mark:
         passed = bool(self.marks) and self.clock.ready(self.marks[-1])
-        self._queued.append(Queued(1000 * perf_counter(), passed))
         mark = self.clock.mark()
+        if self.clock.name == "cuda":
+            self.queued.append(Queued(1000 * perf_counter(), passed))
         self.marks.append(mark)
         return mark
 
@@ -113,14 +114,11 @@ class Sample:
     def cheap(self) -> bool:
         return self.clock.name == "host" and len(self.spans) <= FEW_SPANS and self._counts is None
 
-    def host_bound(self, start: Mark, work_ms: float, length_ms: float) -> bool:
-        """`work_ms` is the time to the step's own end, and `length_ms` to the next one's start."""
-        if not (self.replays or self.launches):
-            checks = self._host_checks
-            return checks >= _MIN_HOST_CHECKS and self._device_caught_up > checks / 2
-        reached_ms = [self.clock.elapsed_ms(start, mark) for mark in self.marks]
-        waiting_ms = host_paced_ms(self._queued, reached_ms) + length_ms - work_ms
-        return waiting_ms > HOST_BOUND_SHARE * length_ms
+    def host_bound(self, paced: list[Stretch], length_ms: float) -> bool:
+        if self.replays or self.launches:
+            return is_host_bound(paced, length_ms)
+        checks = self._host_checks
+        return checks >= _MIN_HOST_CHECKS and self._device_caught_up > checks / 2
 
     def expert_counts(self) -> list[ExpertCount]:
         if self._counts is None:

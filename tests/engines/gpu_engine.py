@@ -1,7 +1,7 @@
 """ENGINE on a GPU, as it comes: compiled, with CUDA graphs, and with the OPTIONS in JSON.
 
-It writes the tokens and the engine's own counts to RESULT. With a folder in the option `profile`,
-torch.profiler then watches one more request.
+It writes the tokens and the engine's own counts to RESULT. With the option `profile`,
+torch.profiler then watches one more request, and writes to the folder in `profile_into`.
 """
 
 import json
@@ -9,20 +9,19 @@ import sys
 from pathlib import Path
 
 TOKENS = 192
-PROFILED_TOKENS = 24
+PROFILED_TOKENS = 96
 PROMPTS = ["one two three one two three", "The quick brown fox", "def add(a, b):", "Zebra"]
 REQUESTS = [*([prompt] for prompt in PROMPTS), PROMPTS[:1]]
 
 
-def run_vllm(model, options, profile):
+def run_vllm(model, options, profile_into, profile):
     import vllm
 
-    if profile:
-        options["profiler_config"] = {
-            "profiler": "torch",
-            "torch_profiler_dir": profile,
-            "torch_profiler_with_stack": False,
-        }
+    options["profiler_config"] = {
+        "profiler": "torch",
+        "torch_profiler_dir": profile_into,
+        "torch_profiler_with_stack": False,
+    }
     llm = vllm.LLM(
         model,
         max_model_len=512,
@@ -52,7 +51,7 @@ def run_vllm(model, options, profile):
     }
 
 
-def run_sglang(model, options, profile):
+def run_sglang(model, options, profile_into, profile):
     import sglang
 
     engine = sglang.Engine(
@@ -72,7 +71,7 @@ def run_sglang(model, options, profile):
 
     answers = [answer for prompts in REQUESTS for answer in generate(prompts, TOKENS)]
     if profile:
-        engine.start_profile(output_dir=profile, with_stack=False)
+        engine.start_profile(output_dir=profile_into, with_stack=False)
         generate(PROMPTS[:1], PROFILED_TOKENS)
         engine.stop_profile()
     facts = [answer["meta_info"] for answer in answers]
@@ -86,7 +85,7 @@ def run_sglang(model, options, profile):
 def main(model, options, result):
     options = json.loads(options)
     run = {"vllm": run_vllm, "sglang": run_sglang}[options.pop("engine")]
-    _alive, found = run(model, options, options.pop("profile", None))
+    _alive, found = run(model, options, options.pop("profile_into"), options.pop("profile", False))
     Path(result).write_text(json.dumps(found))
     sys.stdin.read()  # an engine kills its workers, so the test says when
 

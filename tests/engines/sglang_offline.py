@@ -75,9 +75,9 @@ def main(model, options, result):
     )
     greedy = {"temperature": 0, "max_new_tokens": TOKENS, "ignore_eos": True}
     answers = [engine.generate(prompt, greedy) for prompt in ("one two three one", "The quick")]
+    engine.shutdown()  # at once: the last steps must still reach the trace
     Path(result).write_text(json.dumps([answer["meta_info"] for answer in answers]))
-    sys.stdin.read()  # SGLang kills its schedulers, so the test says when
-    engine.shutdown()
+    sys.stdin.read()
 
 
 if __name__ == "__main__":

@@ -86,14 +86,17 @@ def test_an_engine_serves_the_same_tokens_and_its_graphs_are_split(models, tmp_p
     options, environment = setup(drafter)
     if not find_spec(options["engine"]):
         pytest.skip(f"needs {options['engine']}")
-    # vLLM compiles with moeprof attached, and must then load the result without it.
+    # vLLM compiles with moeprof attached, and must then load the result without it: a second
+    # compilation would pick its kernels by timing them, and might round differently.
     environment |= {"VLLM_CACHE_ROOT": str(tmp_path / "cache"), "NCCL_SOCKET_IFNAME": "lo"}
     environment[STORE] = f"file://{tmp_path / 'store'}"
+    options["profile_into"] = str(tmp_path / "cupti")
     run = run_script("gpu_engine.py", target, options, environment, tmp_path, sample_every=4)
     environment[STORE] += "-alone"
-    options["profile"] = str(tmp_path / "cupti")
+    options["profile"] = True
     alone = run_alone("gpu_engine.py", target, options, environment, tmp_path / "alone")
 
+    assert "Compiling a graph" not in (tmp_path / "alone" / "log.txt").read_text()
     assert run.theirs["tokens"] == alone["tokens"]
     # Scheduling ahead can run steps after a request's last, which the engine doesn't count.
     extra = sum(step.k > 0 for step in run.decode) - run.theirs["verified"]

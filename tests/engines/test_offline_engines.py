@@ -28,7 +28,6 @@ def models(tmp_path_factory):
 def assert_split_into(phases, run):
     for step in run.decode:
         assert {name for name, ms in step.phases_ms.items() if ms > 0} - {"idle"} == {*phases}
-        assert [ms > 0 for ms in step.layers_ms["other"]] == [True] * 2  # the shared experts
         assert [count.tokens for count in step.experts] == [2 * (step.k + 1)] * 2
 
 

@@ -49,6 +49,7 @@ VLLM_NAMES = {
         "add_request() dynamic_sd_lookup num_spec_tokens scheduler_config parallel_config"
     ),
     "v1/core/sched/interface.py:SchedulerInterface": "has_unfinished_requests()",
+    "envs.py:": "compile_factors()",
     "config/vllm.py:VllmConfig": "instance_id",
     "config/model.py:ModelConfig": "model is_moe",
     "config/compilation.py:CompilationConfig": "mode",
@@ -94,6 +95,7 @@ SGLANG_NAMES = {
         "init_all_cuda_graphs() run_event_loop() run_batch() process_batch_result(batch,result) "
         "on_idle() tp_worker draft_worker spec_algorithm server_args nccl_port"
     ),
+    "entrypoints/engine.py:Engine": "shutdown()",
     "managers/tp_worker.py:TpModelWorker": (
         "forward_batch_generation(batch,forward_batch,pp_proxy_tensors,is_verify) model_runner"
     ),

@@ -148,6 +148,26 @@ def test_python_between_graphs_is_host_bound_if_it_outlasts_them(
     assert ("host_bound" in kinds) == host_bound
 
 
+def test_what_sampling_costs_a_slow_host_does_not_shrink_the_kernels(tmp_path):
+    expected_ms = measured_ms(lambda: spin(0.3))
+    with moeprof.Recorder(tmp_path / "trace.json", sample_every=4) as rec:
+
+        def experts():
+            with rec.span("experts"):
+                spin(0.3)
+
+        def work():
+            for _ in range(4):
+                time.sleep(0.002 if rec.listening else 0.001)
+                with rec.span("forward"):
+                    graph.replay()
+
+        graph = capture(experts)
+        run_steps(rec, work, 200)
+    (cell,) = moeprof.load(rec.path).report().cells
+    assert cell.phases_ms["experts"] == pytest.approx(4 * expected_ms, rel=0.05)
+
+
 @pytest.mark.parametrize("when", ["in the step", "on a slow stream", "after the step"])
 def test_a_count_is_read_only_once_its_copy_has_arrived(rec, when):
     side = torch.cuda.Stream()

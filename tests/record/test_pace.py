@@ -2,12 +2,13 @@
 
 import pytest
 
-from moeprof.record.pace import Queued, host_paced_ms
+from moeprof.record.pace import Queued, is_host_bound, paced_phases_ms, paced_stretches
+from moeprof.record.timeline import OWN, Interval, split
 
 SYNC = None
 
 
-def paced_ms(*stretches, backlog_ms=0.0):
+def simulate(*stretches, backlog_ms=0.0):
     """Each stretch is (host ms, device ms), and ends in a mark. With SYNC the host waits for it."""
     now_ms, free_ms = 500.0, 500.0 + backlog_ms
     start_ms, queued, reached_ms = free_ms, [], []
@@ -18,20 +19,26 @@ def paced_ms(*stretches, backlog_ms=0.0):
         queued.append(Queued(now_ms, bool(queued) and previous_ms <= now_ms))
         free_ms = max(busy_until_ms, now_ms) + 0.005
         reached_ms.append(free_ms - start_ms)
-    return host_paced_ms(queued, reached_ms)
+    return paced_stretches(queued, reached_ms), reached_ms[-1]
+
+
+def paced_ms(*stretches, **options):
+    return sum(end_ms - start_ms for start_ms, end_ms in simulate(*stretches, **options)[0])
 
 
 MARK, LAUNCH = (0.02, 0), 0.03
 
 
 def test_slow_python_between_short_graphs_sets_the_pace():
-    found_ms = paced_ms(*[(1.0, 0.05), MARK, (LAUNCH, 0.3)] * 6)
-    assert found_ms == pytest.approx(5 * 0.74, abs=0.25)  # each graph hides 0.27 ms of the next
+    step = [(1.0, 0.05), MARK, (LAUNCH, 0.3)] * 6
+    # Each graph hides 0.27 ms of the next stretch.
+    assert paced_ms(*step) == pytest.approx(1 + 5 * 0.74, abs=0.25)
+    assert is_host_bound(*simulate(*step))
 
 
 @pytest.mark.parametrize("backlog_ms", [0, 30])
 def test_python_that_hides_behind_long_graphs_does_not(backlog_ms):
-    assert paced_ms(*[(1.0, 0.05), MARK, (LAUNCH, 3)] * 6, backlog_ms=backlog_ms) < 0.1
+    assert paced_ms(*[(1.0, 0.05), MARK, (LAUNCH, 3)] * 6, backlog_ms=backlog_ms) < 1.1
 
 
 def test_a_loop_that_synchronises_after_each_graph_does_not():
@@ -39,7 +46,20 @@ def test_a_loop_that_synchronises_after_each_graph_does_not():
 
 
 def test_one_long_eager_stretch_that_ends_by_synchronising_does_not():
-    assert paced_ms(MARK, (SYNC, 9), MARK, (LAUNCH, 3)) < 0.1
+    assert not is_host_bound(*simulate(MARK, (SYNC, 9), MARK, (LAUNCH, 3)))
+
+
+def test_an_eager_drafter_counts_once_the_host_is_seen_to_be_slow_elsewhere():
+    assert is_host_bound(*simulate((2, 0.05), MARK, (LAUNCH, 0.6), (1, 0.05), MARK, (5, 0.3)))
+
+
+def test_only_eager_time_within_the_stretches_is_paced():
+    forward = Interval("forward", "other", 0, 9)
+    stamped = Interval("experts", "experts", 2, 4, parent=forward)
+    rest = [Interval(OWN, OWN, 4, 5, parent=forward), Interval("draft", "draft", 9, 12)]
+    parts = split([forward, stamped, *rest], 13)
+    found_ms = paced_phases_ms([(1, 6), (7, 7.5), (8, 10), (12.5, 13)], parts, {stamped})
+    assert found_ms == {"other": 1 + 1 + 0.5 + 1 + 0.5, "draft": 1}
 
 
 def test_a_host_that_waits_for_an_earlier_step_does_not():

@@ -82,6 +82,13 @@ def test_order_within_a_layer_gives_the_phase(shape):
     assert list(map(str, phases)) == [word[-1] for word in words]
 
 
+def test_the_first_piece_of_a_compiled_vllm_opens_attention():
+    """As vLLM 0.33 ran Qwen3-MoE on an H200."""
+    names = ["triton_red_fused__to_copy_embedding_rms_norm_0", "nvjet_sm90_tst_64x8_64x16_4x1_v_bz"]
+    names += ["triton_red_fused_1", "triton_poi_fused_2"]
+    assert attribute(names).phases == ["other", *["attention"] * 3]
+
+
 def test_layers_run_from_one_attention_to_the_next_and_leave_out_the_head():
     layers = attribute(forward(3)).layers
     runs = [(layer, len(list(run))) for layer, run in groupby(layers)]

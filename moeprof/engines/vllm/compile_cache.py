@@ -1,0 +1,25 @@
+"""Keeping vLLM's key for compiled models what it is without `moeprof run`.
+
+The key covers two variables that `moeprof run` adds to. With another key vLLM would compile again,
+which takes minutes and can pick kernels that round differently.
+"""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from moeprof.engines import settings
+from moeprof.record.patches import Patches
+
+
+def install(envs: ModuleType) -> None:
+    users_values = settings.users_values()
+
+    def compile_factors(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        factors = original(*args, **kwargs)
+        for name, value in users_values.items() if isinstance(factors, dict) else ():
+            if name in factors:
+                factors[name] = value if isinstance(factors[name], str) else tuple(value.split(","))
+        return factors
+
+    Patches().around(envs, "compile_factors", compile_factors)

@@ -1,0 +1,33 @@
+"""Sampled steps that are slower than the rest, in simulation."""
+
+import numpy as np
+import pytest
+
+from tests.analysis.helpers import phases, profile, track
+
+
+def report(paced_ms, cost_ms):
+    """Kernels take 1 + k ms, the host 6 ms, and sampling adds `cost_ms` to the host's part."""
+    k, sampled = np.repeat([0, 2, 4], 40), np.tile([True, False, False, False], 30)
+    unsplit = np.where(sampled, 0, np.nan)
+    columns = {"phases_ms": phases(experts=1 + k + unsplit, other=6 + cost_ms + unsplit)}
+    if paced_ms is not None:
+        columns["paced_ms"] = phases(other=paced_ms + unsplit)
+    step_ms = 7 + k + cost_ms * sampled
+    return profile(track(k=k, batch=1, sampled=sampled, step_ms=step_ms, **columns)).report()
+
+
+@pytest.mark.parametrize("cost_ms", [2, -1])
+def test_the_cost_of_sampling_comes_out_of_what_the_host_paced(cost_ms):
+    found = report(paced_ms=4 + cost_ms, cost_ms=cost_ms)
+    for cell in found.cells:
+        assert cell.phases_ms == pytest.approx({"experts": 1 + cell.k, "other": 6})
+    assert found.fits[0].per_draft_token_by_phase["experts"] == pytest.approx(1)
+    assert found.phases_ms["experts"] == pytest.approx(40 * (1 + 3 + 5))
+
+
+@pytest.mark.parametrize(("paced_ms", "other_ms"), [(None, 8), (1, 7.25)])
+def test_what_that_cannot_explain_is_shared_by_all_phases(paced_ms, other_ms):
+    cell = report(paced_ms, cost_ms=2).cells[0]
+    scale = 7 / (1 + other_ms)
+    assert cell.phases_ms == pytest.approx({"experts": scale, "other": other_ms * scale})
