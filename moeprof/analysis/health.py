@@ -45,7 +45,8 @@ def host_bound(tracks: Sequence[Track]) -> Iterator[Finding]:
         idle = track.steps.phases_ms[:, PHASE_INDEX["idle"]]
         split = np.isfinite(idle)
         flags = track.steps.host_bound
-        for counts, rows in ((steps, own), (judged, own & (split | flags)), (bound, own & flags)):
+        looked_at = split | flags | track.steps.sampled
+        for counts, rows in ((steps, own), (judged, own & looked_at), (bound, own & flags)):
             counts += np.bincount(track.steps.kind[rows], minlength=len(KINDS))
         idle_ms += float(idle[split].sum())
         split_ms += float(np.nansum(track.steps.phases_ms[split]))

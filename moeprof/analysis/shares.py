@@ -26,7 +26,7 @@ def as_unsampled(ids: Ints, phases_ms: Floats, paced_ms: Floats, step_ms: Floats
     Sampling is work for the host, so it lengthens only those. Scaling all phases down instead
     would make the kernels look faster than they are.
     """
-    paced_ms = np.fmin(np.nan_to_num(paced_ms), np.nan_to_num(phases_ms))
+    paced_ms = np.fmin(np.nan_to_num(paced_ms), np.nan_to_num(phases_ms)).round(9)
     count = len(step_ms)
     excess_ms = np.bincount(ids, np.nansum(phases_ms, axis=1) - step_ms[ids], minlength=count)
     share = ratio(excess_ms, np.bincount(ids, paced_ms.sum(axis=1), minlength=count))

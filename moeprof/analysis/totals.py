@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from moeprof.analysis.bands import band_edges
 from moeprof.analysis.results import KernelShare, Layers, Phases
 from moeprof.analysis.shares import as_unsampled, phase_shares
 from moeprof.analysis.stats import Groups, known, ratio
@@ -137,8 +138,11 @@ def _track_phases(track: Track) -> Mapping[str, float]:
     split_ms = steps.phases_ms[split]
     typical_ms = split_ms
     if np.isfinite(steps.paced_ms).any():
-        unsampled_ms = alike.median(np.where(split, np.nan, steps.step_ms))
-        typical_ms = as_unsampled(alike.ids[split], split_ms, steps.paced_ms[split], unsampled_ms)
+        bands = np.searchsorted(band_edges(steps.context), steps.context, side="right")
+        cells = Groups(alike.ids, bands)
+        unsampled_ms = cells.median(np.where(split, np.nan, steps.step_ms))[cells.ids[split]]
+        each = np.arange(len(split_ms))
+        typical_ms = as_unsampled(each, split_ms, steps.paced_ms[split], unsampled_ms)
     # Each split step has an equal say, or one stall would speak for all the others.
     own_shares = ratio(typical_ms, np.nansum(typical_ms, axis=1, keepdims=True))
     shares = phase_shares(alike.ids[split], own_shares, alike.count)

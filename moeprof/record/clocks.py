@@ -20,6 +20,9 @@ class Clock(Protocol):
     def elapsed_ms(self, start: Mark, end: Mark) -> float:
         """The time between two marks that are ready."""
 
+    def host_ms(self) -> float | None:
+        """The host's time now. None if the work itself runs on the host."""
+
     def release(self, mark: Mark) -> None:
         """The mark won't be read again."""
 
@@ -47,6 +50,9 @@ class HostClock:
 
     def elapsed_ms(self, start: int, end: int) -> float:
         return (end - start) / 1e6
+
+    def host_ms(self) -> float | None:
+        return None
 
     def release(self, mark: int) -> None:
         pass

@@ -117,7 +117,8 @@ class Collector:
         """Whether all that will be known of the step is known, and can be read without waiting."""
         if not self._closing and time.perf_counter() - step.ended_s < HOLD_S and self._held(step):
             return False
-        step.counted = step.accepted_parts  # first, so that the marks below cover all of these
+        # First, so that the marks below cover all of these, even if more are on their way.
+        step.counted, step.counted_buffers = step.accepted_parts, step.buffers
         marks = [step.next_start, step.stop, step.start, *step.copied]
         if step.sample is not None:
             marks += step.sample.marks
@@ -141,7 +142,7 @@ class Collector:
             if mark is not None:
                 clock.release(mark)
         if not step.discarded:  # or no mark says that its copies have arrived
-            for buffer in step.buffers:
+            for buffer in step.counted_buffers:
                 clock.release_copy(buffer)
         return events
 

@@ -1,6 +1,7 @@
 """The device's time, from pooled CUDA events."""
 
 from collections import deque
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -53,6 +54,9 @@ class CudaClock:
 
     def elapsed_ms(self, start: Any, end: Any) -> float:
         return float(start.elapsed_time(end))
+
+    def host_ms(self) -> float:
+        return 1000 * perf_counter()
 
     def release(self, mark: Any) -> None:
         self._pool.append(mark)

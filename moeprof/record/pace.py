@@ -14,8 +14,7 @@ from moeprof.record.timeline import OWN, Interval, Split
 #: The device has kept up with the host if it is no further behind than this, plus this share of
 #: the stretch that it has just run.
 _KEPT_UP_MS, _KEPT_UP_SHARE = 0.1, 0.1
-#: The share of a step from which the host's pace is worth recording.
-NOTABLE_SHARE = 0.2
+_NOTABLE_SHARE = 0.2
 
 #: Start and end, from the step's start.
 Stretch = tuple[float, float]
@@ -49,11 +48,15 @@ def paced_stretches(queued: Sequence[Queued], reached_ms: Sequence[float]) -> li
     return stretches
 
 
-def is_host_bound(stretches: Sequence[Stretch], length_ms: float) -> bool:
-    """Eager work that ends by synchronising looks paced too, so one stretch alone is no proof."""
+def is_notable(stretches: Sequence[Stretch], length_ms: float) -> bool:
+    """Eager work that ends by synchronising looks paced too, so the longest stretch is no proof."""
     paced_ms = sorted(end_ms - start_ms for start_ms, end_ms in stretches)
-    evident = sum(paced_ms[:-1]) > NOTABLE_SHARE * length_ms
-    return evident and sum(paced_ms) > HOST_BOUND_SHARE * length_ms
+    return sum(paced_ms[:-1]) > _NOTABLE_SHARE * length_ms
+
+
+def is_host_bound(stretches: Sequence[Stretch], length_ms: float) -> bool:
+    paced_ms = sum(end_ms - start_ms for start_ms, end_ms in stretches)
+    return is_notable(stretches, length_ms) and paced_ms > HOST_BOUND_SHARE * length_ms
 
 
 def paced_phases_ms(

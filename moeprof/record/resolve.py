@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from moeprof.core.phases import COMMUNICATION_PHASES, FORWARD_PHASES
 from moeprof.core.trace_format import Collective, ExpertCount, StepRecord
 from moeprof.record.clocks import Mark
-from moeprof.record.pace import NOTABLE_SHARE, Stretch, paced_phases_ms, paced_stretches
+from moeprof.record.pace import Stretch, is_notable, paced_phases_ms, paced_stretches
 from moeprof.record.sample import Sample
 from moeprof.record.spans import Span
 from moeprof.record.step import Step
@@ -72,9 +72,7 @@ def resolve(step: Step, sample: Sample, work_ms: float, length_ms: float) -> Res
     paced = paced_stretches(sample.queued, [*map(at_ms, sample.marks[: len(sample.queued)])])
     if paced:
         paced.append((min(max(settled_ms, paced[-1][1]), length_ms), length_ms))
-    paced_ms = paced_phases_ms(paced, parts, stamped)
-    if sum(paced_ms.values()) < NOTABLE_SHARE * length_ms:
-        paced_ms = {}
+    paced_ms = paced_phases_ms(paced, parts, stamped) if is_notable(paced, length_ms) else {}
     return Resolved(intervals, experts, parts, has_phases and complete, paced, paced_ms)
 
 
@@ -87,7 +85,9 @@ def _between_graphs(
         if (span := first.span_through_to(second)) is not None:
             times_ms = at_ms(copied), at_ms(launched)
             parent = placed.get(first.parent)
-            breaks.append(Interval(span.name, span.phase, *times_ms, span.layer, parent))
+            breaks.append(
+                Interval(f"{span.name}, eager", span.phase, *times_ms, span.layer, parent)
+            )
     starts_ms = [each.start_ms for each in breaks]
     for eager in placed.values() if breaks else ():
         around = breaks[bisect(starts_ms, eager.start_ms) - 1]

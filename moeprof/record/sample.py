@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from time import perf_counter
+from collections.abc import Sized
 from typing import Any, Protocol
 
 from moeprof.core.trace_format import ExpertCount
@@ -40,7 +40,8 @@ class Replay(Protocol):
 class Sample:
     """The sheet of one sampled step."""
 
-    def __init__(self, clock: Clock, fuse: Fuse, counting_fuse: Fuse) -> None:
+    def __init__(self, clock: Clock, fuse: Fuse, counting_fuse: Fuse, captures: Sized) -> None:
+        self._captures = captures
         self.clock = clock
         self.fuse = fuse
         self._counting_fuse = counting_fuse
@@ -59,7 +60,7 @@ class Sample:
         self.overflowed = False
         #: Launches of the server's own graphs.
         self.launches = 0
-        #: One for each mark, on the CUDA clock.
+        #: One for each mark, unless the clock is the host's.
         self.queued: list[Queued] = []
         self._finished = False
         self._routings: list[expert_counts.Routing] = []
@@ -69,12 +70,16 @@ class Sample:
         self._device_caught_up = 0
 
     def mark(self) -> Mark:
-        passed = bool(self.marks) and self.clock.ready(self.marks[-1])
+        passed = bool(self.marks) and self._passed(self.marks[-1])
         mark = self.clock.mark()
-        if self.clock.name == "cuda":
-            self.queued.append(Queued(1000 * perf_counter(), passed))
+        if (host_ms := self.clock.host_ms()) is not None:
+            self.queued.append(Queued(host_ms, passed))
         self.marks.append(mark)
         return mark
+
+    def _passed(self, mark: Mark) -> bool:
+        # Asking would break a capture that another thread has begun.
+        return not self._captures and self.clock.ready(mark)
 
     def open(self, span: Span) -> None:
         if len(self.spans) >= MAX_SPANS:
@@ -90,7 +95,7 @@ class Sample:
         if span.layer is not None and self.clock.name == "cuda":
             # A device that has already begun this span has no queue of work: it waits on the host.
             self._host_checks += 1
-            self._device_caught_up += self.clock.ready(span.start)
+            self._device_caught_up += self._passed(span.start)
 
     def routed(self, ids: Any, layer: int | None, first: int, count: int | None) -> None:
         if self._counting_fuse.intact and len(self._routings) < MAX_SPANS:

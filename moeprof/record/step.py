@@ -41,10 +41,11 @@ class Step:
     #: What each call of `accepted` gave, and the marks after which copies of tensors can be read.
     accepted_parts: tuple[Any, ...] = ()
     copied: tuple[Mark, ...] = ()
-    #: The parts that are known to have arrived.
-    counted: tuple[Any, ...] = ()
     #: The host's copies of device tensors.
     buffers: tuple[Any, ...] = ()
+    #: Those of the parts and of the copies that are known to have arrived.
+    counted: tuple[Any, ...] = ()
+    counted_buffers: tuple[Any, ...] = ()
     #: A stream with copies that have no mark yet. The step's last mark usually serves for them.
     copy_stream: int | None = None
     #: `update` was called, so the step may not be of the shape that it was sampled as.

@@ -112,7 +112,7 @@ class Tracker:
         if profiler_running():
             self._name_ranges(step)
         elif chosen and backlog < BACKLOG_STEPS and self._span_fuse.intact:
-            step.sample = Sample(clock, self._span_fuse, self._counting_fuse)
+            step.sample = Sample(clock, self._span_fuse, self._counting_fuse, self.captures)
             self.sheets.add(step.sample)
         if chosen and step.sample is None:
             self.sampler.refund(shape)

@@ -182,6 +182,12 @@ def test_host_bound_weighs_each_kinds_samples_by_its_steps(bound, found):
     assert [finding.kind for finding in health.host_bound([track])] == ["host_bound"] * found
 
 
+def test_one_flag_among_samples_without_phases_is_no_finding():
+    rows = np.arange(1000)
+    steps = track(k=0, step_ms=np.full(1000, 5.0), sampled=rows < 50, host_bound=rows == 0)
+    assert not findings(profile(steps).report(), "host_bound")
+
+
 def test_stalls_are_a_finding_once_they_take_much_of_the_time():
     rare = profile(track(k=0, step_ms=[10] * 99 + [50])).report()
     assert findings(rare, "stalls") == []

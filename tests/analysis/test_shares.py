@@ -31,3 +31,22 @@ def test_what_that_cannot_explain_is_shared_by_all_phases(paced_ms, other_ms):
     cell = report(paced_ms, cost_ms=2).cells[0]
     scale = 7 / (1 + other_ms)
     assert cell.phases_ms == pytest.approx({"experts": scale, "other": other_ms * scale})
+
+
+def test_totals_keep_to_each_context_and_outlast_a_stall():
+    context = np.repeat([500, 20_000], [900, 100])
+    sampled = np.isin(np.arange(1000), np.r_[0:48:4, 900:948:4])
+    unsplit = np.where(sampled, 0, np.nan)
+    other_ms = 6 + 2.0 * sampled
+    other_ms[4] = 300
+    experts_ms = np.where(context > 500, 3.3, 3)
+    steps = track(
+        k=0,
+        batch=1,
+        context=context,
+        sampled=sampled,
+        step_ms=experts_ms + other_ms,
+        phases_ms=phases(experts=experts_ms + unsplit, other=other_ms + unsplit),
+        paced_ms=phases(other=other_ms + unsplit),
+    )
+    assert profile(steps).report().phases_ms["experts"] == pytest.approx(3030, rel=0.03)

@@ -28,7 +28,7 @@ def run_vllm(model, options, profile_into, profile):
         max_num_batched_tokens=512,
         max_num_seqs=2,
         kv_cache_memory_bytes=1 << 28,
-        gpu_memory_utilization=0.1,
+        gpu_memory_utilization=0.03,
         enable_prefix_caching=False,
         disable_log_stats=False,
         **options,

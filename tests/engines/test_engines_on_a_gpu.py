@@ -35,7 +35,12 @@ def models(tmp_path_factory):
         drafter.lm_head.weight.copy_(target.lm_head.weight)
     folder = tmp_path_factory.mktemp("models")
     named = {"target": target, "drafter": drafter}
-    return [str(save_with_byte_tokens(model, folder / name)) for name, model in named.items()]
+    paths = [
+        str(save_with_byte_tokens(model.bfloat16().cpu(), folder / name))
+        for name, model in named.items()
+    ]
+    torch.cuda.empty_cache()
+    return paths
 
 
 def vllm_with_a_draft_model(drafter):

@@ -4,7 +4,9 @@ import gc
 import shutil
 import subprocess
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -355,6 +357,7 @@ def test_stamps_never_change_which_node_waits_for_which(data):
 def test_a_graph_launched_by_its_raw_handle_leaves_phases_unknown_and_not_zero(rec, device):
     graph = capture_spans(rec, device, attention=1, experts=2)
     handle = graph.raw_cuda_graph_exec()
+    graph.replay()  # a warm-up
     for _ in range(40):
         with rec.step(k=0, batch=1), rec.span("forward"):
             device.run(*handle)
@@ -366,17 +369,58 @@ def test_a_graph_launched_by_its_raw_handle_leaves_phases_unknown_and_not_zero(r
     assert "raw handle" in track_of(rec).unmeasured["experts"]
 
 
-@pytest.mark.parametrize("then", ["replay", "reset"])
-def test_a_raw_handle_costs_only_its_own_graph_once_that_is_accounted_for(rec, device, then):
+def test_a_raw_handle_costs_no_other_graph_its_phases(rec, device):
     taken, kept = (capture_spans(rec, device, experts=ms) for ms in (1, 2))
     taken.raw_cuda_graph_exec()
-    getattr(taken, then)()
     with harmless_handles():
         kept.raw_cuda_graph_exec()
     run_steps(rec, kept)
     rec.close()
     assert warnings_of(rec) == ""
     assert phase_ms(track_of(rec).steps, "experts") == pytest.approx(2, abs=STAMP_MS)
+
+
+def test_the_device_is_asked_nothing_while_another_thread_captures(rec, device):
+    asked = []
+    with rec.step(k=0, batch=1), rec.span("forward"):
+        with rec.span("experts", layer=0):
+            assert rec.listening
+            clock, graph = rec._tracker.clock, torch.cuda.CUDAGraph()
+            other = ThreadPoolExecutor(1)
+            other.submit(graph.capture_begin).result()
+            clock.ready = lambda mark: asked.append(mark) or True
+        del clock.ready
+        other.submit(graph.capture_end).result()
+    other.shutdown()
+    assert asked == []
+
+
+@pytest.mark.parametrize(("graph_ms", "host_bound"), [(0.4, True), (5, False)])
+def test_a_slow_host_is_told_and_what_sampling_costs_it_spares_the_kernels(
+    tmp_path, device, graph_ms, host_bound
+):
+    host = SimpleNamespace(now_ns=0)
+
+    def python(duration_ms):
+        host.now_ns += round(duration_ms * 1e6)
+        device.now_ns = max(device.now_ns, host.now_ns)
+
+    with moeprof.Recorder(tmp_path / "trace.json", sample_every=5) as rec:
+        clock = rec._choose_clock()
+        clock.host_ms = lambda: host.now_ns / 1e6
+        clock.ready = lambda mark: mark <= host.now_ns
+        drafter, target = (capture_spans(rec, device, experts=graph_ms) for _ in range(2))
+        for _ in range(100):
+            with rec.step(k=3, batch=1):
+                for name, graph in [("draft", drafter)] * 3 + [("forward", target)]:
+                    with rec.span(name):
+                        python(1.5 if rec.listening else 1)
+                        graph.replay()
+                    python(0.01)
+        python(10_000)
+    report = moeprof.load(rec.path).report()
+    assert ("host_bound" in [finding.kind for finding in report.findings]) == host_bound
+    assert report.cells[0].phases_ms["experts"] == pytest.approx(graph_ms, rel=0.02)
 
 
 def test_kernel_symbols_read_as_a_profiler_prints_them():

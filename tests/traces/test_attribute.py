@@ -64,7 +64,9 @@ SHAPES = {
     "gemm:other norm:other gemm:attention norm:attention",
     "the last fragment of a dense model": "gemm:attention norm:other gemm:other activation:other "
     "gemm:other norm:other",
-    "an output head alone": "gather:None gemm:None",
+    "an output head alone": "gather:None norm:None gemm:None copy:None",
+    "the last dense fragment with the head": "gemm:None norm:None gemm:None activation:None "
+    "gemm:None norm:None gemm:None",
     "an MLP alone": "gemm:None activation:None gemm:None norm:None",
     "the last fragment": "gemm:attention norm:other gemm:router router experts norm:other",
     "unknown kernels": f"mystery:None {ATTENTION} gemm:router router mystery:experts experts "

@@ -109,14 +109,20 @@ class Placement:
         """From the embedding to the first layer's input projections, where no kernel is named."""
         marks = [role for role in self.roles if role not in _GLUE]
         kinds = set(marks)
-        if "gemm" not in kinds or kinds.isdisjoint(_BOUNDARY):
+        if "gemm" not in kinds or kinds.isdisjoint(_BOUNDARY) or self._may_end_in_the_head():
             return False
         return marks[0] in _LOOKUP and kinds <= {*_LOOKUP, *_BOUNDARY, "gemm", "permute"}
 
     def _is_dense_piece(self) -> bool:
         """The same from one attention to the next, across a dense MLP with a norm on each side."""
         cuts = self._find(range(len(self.roles)), _BOUNDARY)
-        return any(self._dense_mlp(range(*ends)) for ends in pairwise(cuts))
+        has_mlp = any(self._dense_mlp(range(*ends)) for ends in pairwise(cuts))
+        return has_mlp and not self._may_end_in_the_head()
+
+    def _may_end_in_the_head(self) -> bool:
+        """Input projections are followed by rotary embeddings or norms. An output head is not."""
+        last = self._find(range(len(self.roles)), ("gemm",))[-1]
+        return not self._find(range(last, len(self.roles)), (*_BOUNDARY, "elementwise"))
 
     def _fill_gap(self, left: int, right: int) -> None:
         before = self.roles[left] if left >= 0 else None

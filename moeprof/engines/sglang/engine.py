@@ -15,5 +15,8 @@ def install(engine: ModuleType) -> None:
 
 def _shutdown(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """It kills the schedulers at once, so they are first given time to write their last steps."""
-    time.sleep(HOLD_S)
-    return original(*args, **kwargs)
+    try:
+        time.sleep(HOLD_S)
+    finally:  # after Ctrl-C too
+        result = original(*args, **kwargs)
+    return result

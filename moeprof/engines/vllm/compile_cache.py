@@ -4,6 +4,7 @@ The key covers two variables that `moeprof run` adds to. With another key vLLM w
 which takes minutes and can pick kernels that round differently.
 """
 
+import os
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -18,7 +19,8 @@ def install(envs: ModuleType) -> None:
     def compile_factors(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         factors = original(*args, **kwargs)
         for name, value in users_values.items() if isinstance(factors, dict) else ():
-            if name in factors:
+            # Unless a script has set it again since.
+            if name in factors and os.environ.get(name, "").rpartition(",")[0] == value:
                 factors[name] = value if isinstance(factors[name], str) else tuple(value.split(","))
         return factors
 

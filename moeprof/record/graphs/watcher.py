@@ -53,7 +53,7 @@ class GraphWatcher:
         #: By the id of the server's graph: its entry, or the reason why it has none.
         self._graphs: dict[int, Watched | str] = {}
         self._finalizers: dict[int, weakref.finalize[Any, Any]] = {}
-        #: Graphs whose raw handle was taken, and that `replay` has not been seen to launch.
+        #: Graphs whose raw handle was taken.
         self._handed_out: set[int] = set()
         collector.chores.append(self._tend)
         tracker.sample_checks.append(self._check_unseen_launches)
@@ -185,15 +185,16 @@ class GraphWatcher:
         return original(graph)
 
     def _check_unseen_launches(self, sample: Sample) -> None:
-        if self._handed_out:
+        """A step in which neither a twin nor eager code ran the experts may hold such a launch."""
+        if self._handed_out and not (
+            sample.replays or sample.incomplete or "experts" in sample.names
+        ):
             self._mark_opaque(sample, RAW_HANDLE)
 
     # Replay
 
     def _replay(self, original: _Call, graph: Any) -> Any:
         entry = self._graphs.get(id(graph), _UNSEEN)
-        if self._handed_out:
-            self._handed_out.discard(id(graph))
         step = self._tracker.current.get()
         if step is not None and step.is_open and not self._tracker.captures:
             if step.sample is None:
