@@ -13,7 +13,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -72,13 +71,11 @@ def main():
         config.save_pretrained(model)
         save_byte_tokenizer(model)
         launchers = [[], [*MOEPROF, "run", "--output", str(traces), "--no-report", "--"]]
-        servers = [
-            serving([*launcher, *serve_command(model, port, extra)], port, work / f"{port}.log")
-            for launcher, port in zip(launchers, ports, strict=True)
-        ]
         with ExitStack() as running:
-            with ThreadPoolExecutor() as pool:
-                list(pool.map(running.enter_context, servers))
+            # One after the other, so that both run the kernels that the first has compiled.
+            for launcher, port in zip(launchers, ports, strict=True):
+                command = [*launcher, *serve_command(model, port, extra)]
+                running.enter_context(serving(command, port, work / f"{port}.log"))
             compare(ports, arguments.rounds, arguments.tokens)
         subprocess.run([*MOEPROF, "report", traces], check=True)
 
