@@ -24,7 +24,10 @@ from benchmarks import rig
 from tests.engines.vllm_server import free_port, save_byte_tokenizer, serving
 
 MOEPROF = [sys.executable, "-m", "moeprof"]
-PROMPT = list(range(256))
+#: So short that a request is all decoding.
+PROMPT = [1]
+#: Enough short requests to get past the first samples of each new shape.
+WARM_UPS = 30
 
 
 def serve_command(model, port, extra):
@@ -45,10 +48,12 @@ def request_ms(client, port, tokens):
 def compare(ports, rounds, tokens):
     times_ms = {port: [] for port in ports}
     with httpx.Client(trust_env=False, timeout=600) as client:
-        for number in range(-2, rounds):  # two to warm up, and to get past the first samples
+        for port in ports * WARM_UPS:
+            request_ms(client, port, 4)
+        for number in range(rounds):
             for port in ports[:: -1 if number % 2 else 1]:
                 times_ms[port].append(request_ms(client, port, tokens))
-    alone_ms, recorded_ms = (np.array(times_ms[port][2:]) for port in ports)
+    alone_ms, recorded_ms = (np.array(times_ms[port]) for port in ports)
     percents = 100 * (recorded_ms / alone_ms - 1)
     mean, margin = percents.mean(), stats.sem(percents) * stats.t.ppf(0.975, rounds - 1)
     print(f"vLLM alone: {alone_ms.mean() / tokens:.3f} ms a token, {rounds} rounds of {tokens}")
@@ -59,7 +64,7 @@ def compare(ports, rounds, tokens):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=rig.SHAPES)
-    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--tokens", type=int, default=256)
     parser.add_argument("--output", type=Path, help="where to keep the trace and the logs")
     arguments, extra = parser.parse_known_args()

@@ -6,6 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from numbers import Real
 
 from moeprof.core.phases import WAIT_STEPS
@@ -13,6 +14,7 @@ from moeprof.core.trace_format import Event, Notes, NotesEvent, StepEvent, StepR
 from moeprof.record.clocks import Clock, Mark
 from moeprof.record.drawing import draw
 from moeprof.record.faults import Fuse
+from moeprof.record.gil import Slivers
 from moeprof.record.labels import label
 from moeprof.record.resolve import add_phases, resolve
 from moeprof.record.sample import MAX_SPANS, Sample
@@ -27,11 +29,9 @@ HOLD_S = 1.0
 CLOSE_TIMEOUT_S = 30.0
 #: Sampling that costs less than this share of a step leaves its time good for a fit.
 NEGLIGIBLE_COST = 0.002
-#: The longest that this thread keeps the GIL at a stretch, unless it is far behind. Left alone,
-#: Python would let it hold up the serving thread for 5 ms.
-STRETCH_S = 0.0002
 _FAR_BEHIND_STEPS = 2048
 _BATCH_STEPS = 512
+_SHORTEST_REST_S = 0.01
 
 
 class Collector:
@@ -50,7 +50,7 @@ class Collector:
         self._write_fuse = Fuse(f"writing to {writer.path}" if writer else "writing")
         self._written_notes: Notes | None = None
         self._closing = False
-        self._stretch_began_s = 0.0
+        self._slivers = Slivers(0.8 * PERIOD_S, tracker.wake)
         #: The last start that was read, and its time since the Recorder opened.
         self._anchor: tuple[Mark, float] | None = None
         self._thread = threading.Thread(target=self._run, name="moeprof-collector", daemon=True)
@@ -62,12 +62,25 @@ class Collector:
         if threading.current_thread() is not self._thread:
             self._thread.join(2 * CLOSE_TIMEOUT_S)
 
+    @contextmanager
+    def held_off(self) -> Iterator[None]:
+        """Take `device_lock` from another thread, without sitting through this one's pauses."""
+        while not self.device_lock.acquire(timeout=0.001):
+            self._tracker.wake.set()
+        try:
+            yield
+        finally:
+            self.device_lock.release()
+
     def _run(self) -> None:
         tracker = self._tracker
         try:
+            began_s = time.monotonic()
             while not self._closing:
-                tracker.wake.wait(PERIOD_S)
+                tracker.wake.wait(max(began_s + PERIOD_S - time.monotonic(), _SHORTEST_REST_S))
                 tracker.wake.clear()
+                began_s = time.monotonic()
+                self._slivers.begin_round()
                 while self._round():
                     pass
             deadline_s = time.monotonic() + CLOSE_TIMEOUT_S
@@ -103,10 +116,9 @@ class Collector:
         return taken == _BATCH_STEPS
 
     def _give_way(self) -> None:
-        hurried = self._closing or len(self._tracker.finished) > _FAR_BEHIND_STEPS
-        if not hurried and time.perf_counter() - self._stretch_began_s > STRETCH_S:
-            time.sleep(1e-6)
-            self._stretch_began_s = time.perf_counter()
+        tracker = self._tracker
+        if not (self._closing or tracker.idle or len(tracker.finished) > _FAR_BEHIND_STEPS):
+            self._slivers.give_way()
 
     def _unhurried(self, events: Iterable[Event]) -> Iterator[Event]:
         for event in events:

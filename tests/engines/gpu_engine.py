@@ -22,6 +22,9 @@ def run_vllm(model, options, profile_into, profile):
         "torch_profiler_dir": profile_into,
         "torch_profiler_with_stack": False,
     }
+    # Otherwise each process picks among Inductor's kernels by timing them, and rounds its own way.
+    compilation = options.setdefault("compilation_config", {})
+    compilation["inductor_compile_config"] = {"deterministic": True}
     llm = vllm.LLM(
         model,
         max_model_len=512,
@@ -59,6 +62,7 @@ def run_sglang(model, options, profile_into, profile):
         host="127.0.0.1",
         context_length=512,
         max_total_tokens=4096,
+        mem_fraction_static=0.95,
         max_running_requests=2,
         chunked_prefill_size=32,
         disable_radix_cache=True,

@@ -91,8 +91,7 @@ def test_an_engine_serves_the_same_tokens_and_its_graphs_are_split(models, tmp_p
     options, environment = setup(drafter)
     if not find_spec(options["engine"]):
         pytest.skip(f"needs {options['engine']}")
-    # vLLM compiles with moeprof attached, and must then load the result without it: a second
-    # compilation would pick its kernels by timing them, and might round differently.
+    # vLLM compiles with moeprof attached, and must then load the result without it.
     environment |= {"VLLM_CACHE_ROOT": str(tmp_path / "cache"), "NCCL_SOCKET_IFNAME": "lo"}
     environment[STORE] = f"file://{tmp_path / 'store'}"
     options["profile_into"] = str(tmp_path / "cupti")

@@ -44,7 +44,7 @@ class GraphWatcher:
 
     def __init__(self, tracker: Tracker, collector: Collector, memory_bytes: int) -> None:
         self._tracker = tracker
-        self._device_lock = collector.device_lock
+        self._collector_held_off = collector.held_off
         self._fuse = tracker.notes.fuse("timing inside CUDA graphs")
         self._no_driver = None if memory_bytes > 0 else "twins are switched off"
         self._drivers: dict[int, Driver] = {}
@@ -77,7 +77,7 @@ class GraphWatcher:
         for finalizer in list(self._finalizers.values()):
             finalizer.detach()
         if not self._tracker.captures:  # freeing memory would break one
-            with self._device_lock:
+            with self._collector_held_off():
                 self._store.close()
             for driver in self._drivers.values():
                 driver.close()
@@ -94,7 +94,7 @@ class GraphWatcher:
         if (step := tracker.current.get()) is not None and step.is_open:
             step.discard()
         tracker.wait()
-        with self._device_lock:
+        with self._collector_held_off():
             capture = Capture(self._driver())
             outer = tracker.captures.setdefault(thread, capture)
         if outer is not capture:  # torch refuses a capture inside a capture
@@ -154,7 +154,7 @@ class GraphWatcher:
         self._finalizers[id(graph)] = weakref.finalize(graph, self._forget, id(graph))
 
     def _store_clone(self, graph: Any, entry: Watched) -> None:
-        with self._device_lock:
+        with self._collector_held_off():
             self._store.add(entry)
             if self._graphs.get(id(graph)) is not entry:
                 self._store.retire(entry, "its capture failed")
