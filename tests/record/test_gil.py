@@ -40,16 +40,13 @@ def work(monkeypatch):
     return one_round
 
 
-def test_a_round_is_spread_evenly_if_it_is_like_the_last(work):
-    work(200)
-    pauses_s = work(200)
-    assert len(pauses_s) == 100
-    assert pauses_s[:90] == pytest.approx([0.002] * 90, rel=0.02)
+def test_a_pause_follows_each_stretch(work):
+    assert work(20) == [gil.PAUSE_S] * 10
 
 
-def test_a_round_that_is_larger_than_the_last_is_not_drawn_out(work):
-    work(2)
-    assert 0.19 < sum(work(2000)) < 0.21
+def test_a_large_round_is_not_drawn_out_and_the_next_pauses_again(work):
+    assert 0.18 < sum(work(2000)) < 0.21
+    assert work(2) == [gil.PAUSE_S]
 
 
 def test_waking_the_thread_ends_its_pauses(work):
