@@ -8,16 +8,19 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from moeprof.analysis.cells import Series
+from moeprof.analysis.shares import as_unsampled
 from moeprof.analysis.table import StepTable, share_steps
 from moeprof.analysis.telemetry import slowed_readings
 from moeprof.analysis.words import at, listing, ms
-from moeprof.core.phases import KINDS, PHASE_INDEX
+from moeprof.core.phases import KINDS, PHASE_INDEX, PHASES, UNKNOWN
 from moeprof.core.profile import Track
 from moeprof.core.results import Finding
 
 #: A run is host-bound with this share of its steps flagged, or of their time idle.
 HOST_BOUND_STEPS = 0.25
 HOST_BOUND_IDLE = 0.4
+#: Short of that, the host's pace is a finding from this share of a step.
+HOST_PACED_TIME = 0.15
 #: Throttling spoils a fit from this share of one cell's timed steps.
 THROTTLED_STEPS = 0.1
 #: Stalls are a finding from this share of the decode time.
@@ -62,6 +65,29 @@ def host_bound(tracks: Sequence[Track]) -> Iterator[Finding]:
         "measure the host more than the kernels. Full CUDA graphs or a faster CPU cure this."
     )
     yield Finding("host_bound", message)
+
+
+def host_paced(table: StepTable) -> Iterator[Finding]:
+    """Waiting for the host that hides in a phase of the busiest cell, rather than in `idle`."""
+    if not table.paced.any():
+        return
+    cell = int(table.cells.size(table.counted).argmax())
+    step_ms = table.cells.median(table.step_ms, table.timing_rows(table.cells))[[cell]]
+    rows = ((table.cells.ids == cell) & ~(table.stalled | table.untimed))[table.split]
+    if not rows.any():
+        return
+    phases_ms, paced_ms = np.nan_to_num(table.phases_ms[rows]), table.paced_of_split()[rows]
+    typical_ms = as_unsampled(np.zeros(len(phases_ms), np.int64), phases_ms, paced_ms, step_ms)
+    shares = (paced_ms + typical_ms - phases_ms).sum(axis=0) / typical_ms.sum()
+    shares[PHASE_INDEX["idle"]] = 0
+    if shares.sum() > HOST_PACED_TIME:
+        phase, k = PHASES[shares.argmax()], int(table.cells.key(table.k)[cell])
+        message = (
+            f"The host sets the pace for {ms(shares.sum() * step_ms[0])} ms of a step "
+            f"({shares.sum():.0%}){'' if k == UNKNOWN else f' at k = {k}'}, mostly in {phase}. "
+            "The device is waiting for Python there, unless that code ends by synchronising."
+        )
+        yield Finding("host_paced", message, k=None if k == UNKNOWN else k, phase=phase)
 
 
 def throttled(series: Series, tracks: Sequence[Track]) -> Iterator[Finding]:

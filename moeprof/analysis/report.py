@@ -117,7 +117,8 @@ def build_report(profile: Profile, options: StudyOptions | None = None, kernels:
 
 
 def _conclude(study: Study, into: _Conclusions, label: str) -> None:
-    found = [*study.cliffs, *health.host_bound(study.pool.tracks), *health.stalls(study.table)]
+    slow_host = [*health.host_bound(study.pool.tracks)] or health.host_paced(study.table)
+    found = [*study.cliffs, *slow_host, *health.stalls(study.table)]
     trials = find_trials(study.table)
     for series in study.series:
         # The same explanation at every batch size would bury the rest.

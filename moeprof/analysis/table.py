@@ -98,10 +98,14 @@ class StepTable:
         chosen = rows[self.split]
         ids, phases_ms = groups.ids[self.split][chosen], self.phases_ms[chosen]
         if self.paced.any():
-            paced_ms = np.zeros_like(self.phases_ms)
-            paced_ms[self.paced[self.split]] = self.paced_ms
-            phases_ms = as_unsampled(ids, phases_ms, paced_ms[chosen], step_ms)
+            phases_ms = as_unsampled(ids, phases_ms, self.paced_of_split()[chosen], step_ms)
         return phase_shares(ids, phases_ms, groups.count)
+
+    def paced_of_split(self) -> Floats:
+        """`paced_ms` with a row for each of `phases_ms`."""
+        paced_ms = np.zeros_like(self.phases_ms)
+        paced_ms[self.paced[self.split]] = np.nan_to_num(self.paced_ms)
+        return paced_ms
 
     def phase_variances(self) -> Floats:
         """Shape (cells, phases): the variance of each phase's mean, from its steps' scatter."""

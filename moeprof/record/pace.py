@@ -5,7 +5,7 @@ took the host's time, whatever its kernels took.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from moeprof.core.phases import HOST_BOUND_SHARE
@@ -15,6 +15,8 @@ from moeprof.record.timeline import OWN, Interval, Split
 #: the stretch that it has just run.
 _KEPT_UP_MS, _KEPT_UP_SHARE = 0.1, 0.1
 _NOTABLE_SHARE = 0.2
+#: A graph that was already queued starts within a few microseconds of the mark before it.
+_LATE_LAUNCH_MS = 0.03
 
 #: Start and end, from the step's start.
 Stretch = tuple[float, float]
@@ -27,8 +29,14 @@ class Queued(NamedTuple):
     previous_passed: bool
 
 
-def paced_stretches(queued: Sequence[Queued], reached_ms: Sequence[float]) -> list[Stretch]:
-    """`reached_ms` is when the device passed each mark, from the step's start."""
+def paced_stretches(
+    queued: Sequence[Queued], reached_ms: Sequence[float], launches: Iterable[Stretch] = ()
+) -> list[Stretch]:
+    """`reached_ms` is when the device passed each mark, from the step's start.
+
+    Each of `launches` runs from a mark to the start of the graph that was launched right after it.
+    """
+    awaited_ms = {start_ms for start_ms, end_ms in launches if end_ms - start_ms > _LATE_LAUNCH_MS}
     # The two clocks differ by an unknown offset. Each mark that was seen passed puts a bound on it.
     offsets_ms = [
         mark.host_ms - earlier_ms
@@ -42,7 +50,8 @@ def paced_stretches(queued: Sequence[Queued], reached_ms: Sequence[float]) -> li
     for mark, device_ms in zip(queued, reached_ms, strict=True):
         if device_ms > last_ms:
             behind_ms = device_ms + offset_ms - mark.host_ms
-            if behind_ms < _KEPT_UP_MS + _KEPT_UP_SHARE * (device_ms - last_ms):
+            allowed_ms = _KEPT_UP_MS + _KEPT_UP_SHARE * (device_ms - last_ms)
+            if behind_ms < allowed_ms or device_ms in awaited_ms:
                 stretches.append((last_ms, device_ms))
             last_ms = device_ms
     return stretches

@@ -46,12 +46,14 @@ def resolve(step: Step, sample: Sample, work_ms: float, length_ms: float) -> Res
     experts = sample.expert_counts()
     named_layers = []
     stamped: set[Interval] = set()
+    launches: list[Stretch] = []
     for replay, (before, after, copied) in sample.replays:
         parent, end_ms = placed.get(replay.parent), at_ms(after)
         inside, counts = replay.read(at_ms(before), end_ms, parent)
         intervals += [*inside, Interval(OWN, OWN, end_ms, at_ms(copied), parent=parent)]
         experts += counts
         stamped.update(interval for interval in inside if interval.phase != "idle")
+        launches += [(gap.start_ms, gap.end_ms) for gap in inside if gap.phase == "idle"]
         named_layers.append([i for i in inside if i.method == KERNEL_NAMES and i.layer is not None])
     if sum(map(bool, named_layers)) > 1:  # names number each graph's layers from 0
         for interval in itertools.chain(*named_layers):
@@ -69,10 +71,12 @@ def resolve(step: Step, sample: Sample, work_ms: float, length_ms: float) -> Res
     ]
     complete = sample.fuse.intact and not (sample.incomplete or sample.overflowed)
     parts = split(intervals, length_ms)
-    paced = paced_stretches(sample.queued, [*map(at_ms, sample.marks[: len(sample.queued)])])
+    marks_ms = [*map(at_ms, sample.marks[: len(sample.queued)])]
+    paced = paced_stretches(sample.queued, marks_ms, launches)
     if paced:
         paced.append((min(max(settled_ms, paced[-1][1]), length_ms), length_ms))
-    paced_ms = paced_phases_ms(paced, parts, stamped) if is_notable(paced, length_ms) else {}
+    worth_noting = stamped or is_notable(paced, length_ms)
+    paced_ms = paced_phases_ms(paced, parts, stamped) if worth_noting else {}
     return Resolved(intervals, experts, parts, has_phases and complete, paced, paced_ms)
 
 

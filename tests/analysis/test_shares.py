@@ -33,6 +33,12 @@ def test_what_that_cannot_explain_is_shared_by_all_phases(paced_ms, other_ms):
     assert cell.phases_ms == pytest.approx({"experts": scale, "other": other_ms * scale})
 
 
+@pytest.mark.parametrize(("paced_ms", "said"), [(5, "3.00 ms of a step (43%)"), (2.9, None)])
+def test_a_finding_gives_the_hosts_part_without_the_cost_of_sampling(paced_ms, said):
+    found = [f for f in report(paced_ms, cost_ms=2).findings if f.kind == "host_paced"]
+    assert [(f.k, f.phase, said in f.message) for f in found] == [(0, "other", True)] * bool(said)
+
+
 def test_totals_keep_to_each_context_and_outlast_a_stall():
     context = np.repeat([500, 20_000], [900, 100])
     sampled = np.isin(np.arange(1000), np.r_[0:48:4, 900:948:4])

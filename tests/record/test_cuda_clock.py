@@ -168,6 +168,32 @@ def test_what_sampling_costs_a_slow_host_does_not_shrink_the_kernels(tmp_path):
     assert cell.phases_ms["experts"] == pytest.approx(4 * expected_ms, rel=0.05)
 
 
+@pytest.mark.parametrize(("host_ms", "late"), [(6, True), (1, False)])
+def test_a_host_that_is_late_with_one_graph_is_named_and_shrinks_no_kernel(tmp_path, host_ms, late):
+    """As vLLM does it: the host prepares a step while the last one runs."""
+    expected_ms = 400 * measured_ms(lambda: spin(0.01), 400)
+    with moeprof.Recorder(tmp_path / "trace.json", sample_every=4) as rec:
+
+        def experts():
+            with rec.span("experts"):
+                for _ in range(400):
+                    spin(0.01)
+
+        def work():
+            with rec.span("forward"):
+                until_s = time.perf_counter() + (host_ms + 0.8 * rec.listening) / 1000
+                while time.perf_counter() < until_s:
+                    pass
+                graph.replay()
+
+        graph = capture(experts)
+        run_steps(rec, work, 200)
+    report = moeprof.load(rec.path).report()
+    print(report.cells[0].phases_ms, report.findings)
+    assert report.cells[0].phases_ms["experts"] == pytest.approx(expected_ms, rel=0.03)
+    assert [f.kind for f in report.findings if f.kind.startswith("host")] == ["host_paced"] * late
+
+
 @pytest.mark.parametrize("when", ["in the step", "on a slow stream", "after the step"])
 def test_a_count_is_read_only_once_its_copy_has_arrived(rec, when):
     side = torch.cuda.Stream()

@@ -53,6 +53,13 @@ def test_an_eager_drafter_counts_once_the_host_is_seen_to_be_slow_elsewhere():
     assert is_host_bound(*simulate((2, 0.05), MARK, (LAUNCH, 0.6), (1, 0.05), MARK, (5, 0.3)))
 
 
+@pytest.mark.parametrize(("gap_ms", "expected"), [(0.09, [(0.002, 1.0)]), (0.004, [])])
+def test_a_late_launch_shows_what_a_slow_launch_call_hides(gap_ms, expected):
+    """The call takes 0.4 ms, so the marks alone can't tell how far behind the device was."""
+    queued = [Queued(499.0, False), Queued(501.0, True), Queued(501.4, True)]
+    assert paced_stretches(queued, [0.002, 1.0, 4.8], [(1.0, 1.0 + gap_ms)]) == expected
+
+
 def test_only_eager_time_within_the_stretches_is_paced():
     forward = Interval("forward", "other", 0, 9)
     stamped = Interval("experts", "experts", 2, 4, parent=forward)
