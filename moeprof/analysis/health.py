@@ -83,9 +83,9 @@ def host_paced(table: StepTable) -> Iterator[Finding]:
     if shares.sum() > HOST_PACED_TIME:
         phase, k = PHASES[shares.argmax()], int(table.cells.key(table.k)[cell])
         message = (
-            f"The host sets the pace for {ms(shares.sum() * step_ms[0])} ms of a step "
-            f"({shares.sum():.0%}){'' if k == UNKNOWN else f' at k = {k}'}, mostly in {phase}. "
-            "The device is waiting for Python there, unless that code ends by synchronising."
+            f"The device has caught up with the host for {ms(shares.sum() * step_ms[0])} ms of a "
+            f"step ({shares.sum():.0%}){'' if k == UNKNOWN else f' at k = {k}'}, mostly in {phase}."
+            " Either it waits for Python there, or that code ends by synchronising."
         )
         yield Finding("host_paced", message, k=None if k == UNKNOWN else k, phase=phase)
 

@@ -57,15 +57,11 @@ def paced_stretches(
     return stretches
 
 
-def is_notable(stretches: Sequence[Stretch], length_ms: float) -> bool:
+def is_host_bound(stretches: Sequence[Stretch], length_ms: float) -> bool:
     """Eager work that ends by synchronising looks paced too, so the longest stretch is no proof."""
     paced_ms = sorted(end_ms - start_ms for start_ms, end_ms in stretches)
-    return sum(paced_ms[:-1]) > _NOTABLE_SHARE * length_ms
-
-
-def is_host_bound(stretches: Sequence[Stretch], length_ms: float) -> bool:
-    paced_ms = sum(end_ms - start_ms for start_ms, end_ms in stretches)
-    return is_notable(stretches, length_ms) and paced_ms > HOST_BOUND_SHARE * length_ms
+    elsewhere = sum(paced_ms[:-1]) > _NOTABLE_SHARE * length_ms
+    return elsewhere and sum(paced_ms) > HOST_BOUND_SHARE * length_ms
 
 
 def paced_phases_ms(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from moeprof.core.phases import COMMUNICATION_PHASES, FORWARD_PHASES
 from moeprof.core.trace_format import Collective, ExpertCount, StepRecord
 from moeprof.record.clocks import Mark
-from moeprof.record.pace import Stretch, is_notable, paced_phases_ms, paced_stretches
+from moeprof.record.pace import Stretch, paced_phases_ms, paced_stretches
 from moeprof.record.sample import Sample
 from moeprof.record.spans import Span
 from moeprof.record.step import Step
@@ -75,8 +75,7 @@ def resolve(step: Step, sample: Sample, work_ms: float, length_ms: float) -> Res
     paced = paced_stretches(sample.queued, marks_ms, launches)
     if paced:
         paced.append((min(max(settled_ms, paced[-1][1]), length_ms), length_ms))
-    worth_noting = stamped or is_notable(paced, length_ms)
-    paced_ms = paced_phases_ms(paced, parts, stamped) if worth_noting else {}
+    paced_ms = paced_phases_ms(paced, parts, stamped)
     return Resolved(intervals, experts, parts, has_phases and complete, paced, paced_ms)
 
 

@@ -1,4 +1,5 @@
 import copy
+import itertools
 import pickle
 import statistics
 import threading
@@ -12,6 +13,7 @@ from torch._dynamo.testing import CompileCounter
 
 import moeprof
 from tests.hf.helpers import FAMILIES, fix_k, notes, prompt, state, steps, timed_layers, tiny
+from tests.hf.slow_host import SlowHost
 
 PROMPT_TOKENS = 12
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -315,6 +317,21 @@ def test_a_delay_planted_in_the_experts_comes_back_in_their_slope(profile):
 
     assert slopes["experts"] == pytest.approx(20, rel=0.05)
     assert abs(slopes["attention"]) + abs(slopes["router"]) < 1
+
+
+@pytest.mark.parametrize("at_first", [0.8, 1.3])
+def test_a_host_whose_speed_changes_does_not_bend_the_experts_slope(profile, monkeypatch, at_first):
+    """A shape's first samples fall early in the run, and its median later."""
+    host, passes = SlowHost(), itertools.count()
+    monkeypatch.setattr(moeprof.Recorder, "_choose_clock", lambda rec: host)
+
+    def wait(tokens):
+        host.keep_device_busy(8 * tokens)
+        host.slowness = at_first if next(passes) < 105 else 1.0
+
+    with host:
+        slopes = planted_slopes(profile, "cpu", wait, rounds=4)
+    assert slopes["experts"] == pytest.approx(8, rel=0.003)
 
 
 @pytest.mark.gpu
