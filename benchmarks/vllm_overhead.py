@@ -8,7 +8,6 @@ interval doesn't cover that. The recorded server's report follows.
 """
 
 import argparse
-import json
 import subprocess
 import sys
 import tempfile
@@ -53,12 +52,13 @@ def compare(ports, rounds, tokens):
         for number in range(rounds):
             for port in ports[:: -1 if number % 2 else 1]:
                 times_ms[port].append(request_ms(client, port, tokens))
+            alone_ms, recorded_ms = (times_ms[port][-1] for port in ports)
+            print(f"round {number}: {alone_ms:.1f} ms alone, {recorded_ms:.1f} ms", flush=True)
     alone_ms, recorded_ms = (np.array(times_ms[port]) for port in ports)
     percents = 100 * (recorded_ms / alone_ms - 1)
     mean, margin = percents.mean(), stats.sem(percents) * stats.t.ppf(0.975, rounds - 1)
     print(f"vLLM alone: {alone_ms.mean() / tokens:.3f} ms a token, {rounds} rounds of {tokens}")
     print(f"under moeprof run: {mean:+.3f}%  [{mean - margin:+.3f}, {mean + margin:+.3f}]")
-    print("by round:", json.dumps(percents.round(2).tolist()), flush=True)
 
 
 def main():
