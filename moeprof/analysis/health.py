@@ -8,11 +8,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from moeprof.analysis.cells import Series
-from moeprof.analysis.shares import as_unsampled
-from moeprof.analysis.table import StepTable, share_steps
+from moeprof.analysis.shares import typical_paced_ms
+from moeprof.analysis.stats import Groups
+from moeprof.analysis.table import UNKNOWN, StepTable, share_steps
 from moeprof.analysis.telemetry import slowed_readings
 from moeprof.analysis.words import at, listing, ms
-from moeprof.core.phases import KINDS, PHASE_INDEX, PHASES, UNKNOWN
+from moeprof.core.phases import KINDS, PHASE_INDEX, PHASES
 from moeprof.core.profile import Track
 from moeprof.core.results import Finding
 
@@ -21,6 +22,7 @@ HOST_BOUND_STEPS = 0.25
 HOST_BOUND_IDLE = 0.4
 #: Short of that, the host's pace is a finding from this share of a step.
 HOST_PACED_TIME = 0.15
+_FEWEST_SAMPLES = 3
 #: Throttling spoils a fit from this share of one cell's timed steps.
 THROTTLED_STEPS = 0.1
 #: Stalls are a finding from this share of the decode time.
@@ -67,27 +69,35 @@ def host_bound(tracks: Sequence[Track]) -> Iterator[Finding]:
     yield Finding("host_bound", message)
 
 
-def host_paced(table: StepTable) -> Iterator[Finding]:
-    """Waiting for the host that hides in a phase of the busiest cell, rather than in `idle`."""
+def host_paced(table: StepTable, tracks: Sequence[Track]) -> Iterator[Finding]:
+    """Waiting for the host that hides in a phase other than `idle`, where most time goes to it."""
     if not table.paced.any():
         return
-    cell = int(table.cells.size(table.counted).argmax())
-    step_ms = table.cells.median(table.step_ms, table.timing_rows(table.cells))[[cell]]
-    rows = ((table.cells.ids == cell) & ~(table.stalled | table.untimed))[table.split]
-    if not rows.any():
+    groups = Groups(table.cells.ids, table.track)
+    step_ms = groups.median(table.step_ms, table.timing_rows(groups))
+    steady = ~(table.stalled | table.untimed)[table.split]
+    ids, paced_ms = groups.ids[table.split][steady], table.paced_of_split()[steady]
+    waits_ms = typical_paced_ms(ids, table.phases_ms[steady], paced_ms, step_ms)
+    waits_ms[:, PHASE_INDEX["idle"]] = 0
+    wait_ms = waits_ms.sum(axis=1)
+    notable = wait_ms > HOST_PACED_TIME * step_ms
+    notable &= np.bincount(ids, minlength=groups.count) >= _FEWEST_SAMPLES
+    if not notable.any():
         return
-    phases_ms, paced_ms = np.nan_to_num(table.phases_ms[rows]), table.paced_of_split()[rows]
-    typical_ms = as_unsampled(np.zeros(len(phases_ms), np.int64), phases_ms, paced_ms, step_ms)
-    shares = (paced_ms + typical_ms - phases_ms).sum(axis=0) / typical_ms.sum()
-    shares[PHASE_INDEX["idle"]] = 0
-    if shares.sum() > HOST_PACED_TIME:
-        phase, k = PHASES[shares.argmax()], int(table.cells.key(table.k)[cell])
-        message = (
-            f"The device has caught up with the host for {ms(shares.sum() * step_ms[0])} ms of a "
-            f"step ({shares.sum():.0%}){'' if k == UNKNOWN else f' at k = {k}'}, mostly in {phase}."
-            " Either it waits for Python there, or that code ends by synchronising."
-        )
-        yield Finding("host_paced", message, k=None if k == UNKNOWN else k, phase=phase)
+    worst = np.where(notable, wait_ms * groups.size(~table.untimed), 0).argmax()
+    k, batch = (int(groups.key(column)[worst]) for column in (table.k, table.batch))
+    track, phase = tracks[groups.key(table.track)[worst]], PHASES[waits_ms[worst].argmax()]
+    rank = track.rank if len({each.rank for each in tracks}) > 1 else None
+    known = {name: value for name, value in {"k": k, "batch": batch}.items() if value != UNKNOWN}
+    place = ", ".join(
+        f"k = {value}" if name == "k" else f"batch {value}" for name, value in known.items()
+    )
+    message = (
+        f"The device{'' if rank is None else f' of rank {rank}'} has caught up with the host for "
+        f"{ms(wait_ms[worst])} ms of a step ({wait_ms[worst] / step_ms[worst]:.0%}){at(place)}, "
+        f"mostly in {phase}. Either it waits for Python there, or that code ends by synchronising."
+    )
+    yield Finding("host_paced", message, known.get("k"), known.get("batch"), rank, phase)
 
 
 def throttled(series: Series, tracks: Sequence[Track]) -> Iterator[Finding]:

@@ -117,7 +117,8 @@ def build_report(profile: Profile, options: StudyOptions | None = None, kernels:
 
 
 def _conclude(study: Study, into: _Conclusions, label: str) -> None:
-    slow_host = [*health.host_bound(study.pool.tracks)] or health.host_paced(study.table)
+    tracks = study.pool.tracks
+    slow_host = [*health.host_bound(tracks)] or health.host_paced(study.table, tracks)
     found = [*study.cliffs, *slow_host, *health.stalls(study.table)]
     trials = find_trials(study.table)
     for series in study.series:

@@ -7,7 +7,7 @@ would use up that lead and stall the device; the same work in slivers fits insid
 import threading
 import time
 
-#: The longest that the thread keeps the GIL at a stretch. Left alone, Python would allow it 5 ms.
+#: After this long with the GIL, the thread gives way at its next chance. Python allows it 5 ms.
 #: Much less would be no gain: in a virtual machine, handing the GIL over and back can take 0.3 ms.
 STRETCH_S = 0.0004
 PAUSE_S = 0.005

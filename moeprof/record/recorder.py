@@ -7,6 +7,7 @@ import contextlib
 import os
 import secrets
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from importlib import import_module
@@ -339,6 +340,7 @@ class Recorder:
         """In a forked child there is no collector, and the file is the parent's."""
         self._closed = True
         self._tracker.recording = False
+        self._collector.device_lock = threading.Lock()  # the parent's may be held for good
 
 
 def _require(holds: bool, argument: str, allowed: str) -> None:

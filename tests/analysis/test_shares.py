@@ -26,17 +26,78 @@ def test_the_cost_of_sampling_comes_out_of_what_the_host_paced(cost_ms):
     assert found.phases_ms["experts"] == pytest.approx(40 * (1 + 3 + 5))
 
 
-@pytest.mark.parametrize(("paced_ms", "other_ms"), [(None, 8), (1, 7.25)])
+@pytest.mark.parametrize(("paced_ms", "other_ms"), [(None, 8), (2, 6.5)])
 def test_what_that_cannot_explain_is_shared_by_all_phases(paced_ms, other_ms):
     cell = report(paced_ms, cost_ms=2).cells[0]
     scale = 7 / (1 + other_ms)
     assert cell.phases_ms == pytest.approx({"experts": scale, "other": other_ms * scale})
 
 
-@pytest.mark.parametrize(("paced_ms", "said"), [(5, "3.00 ms of a step (43%)"), (2.9, None)])
-def test_a_finding_gives_the_hosts_part_without_the_cost_of_sampling(paced_ms, said):
-    found = [f for f in report(paced_ms, cost_ms=2).findings if f.kind == "host_paced"]
-    assert [(f.k, f.phase, said in f.message) for f in found] == [(0, "other", True)] * bool(said)
+def steps(count=100, waits_ms=3.0, cost_ms=2.0, phase="other", **labels):
+    """Kernels take 4 ms. Every fourth step is sampled, which costs the host `cost_ms`."""
+    sampled = np.arange(count) % 4 == 0
+    unsplit = np.where(sampled, 0, np.nan)
+    host = {phase: waits_ms + cost_ms + unsplit}
+    return track(
+        sampled=sampled,
+        step_ms=4 + waits_ms + cost_ms * sampled,
+        phases_ms=phases(experts=4 + unsplit, **host),
+        paced_ms=phases(**host) * (phase != "collective"),
+        **labels,
+    )
+
+
+def host_paced(*tracks):
+    return [found for found in profile(*tracks).report().findings if found.kind == "host_paced"]
+
+
+@pytest.mark.parametrize(("k", "place"), [(0, " at k = 0"), (3, " at k = 3"), (None, "")])
+def test_a_finding_gives_the_hosts_part_without_the_cost_of_sampling(k, place):
+    (found,) = host_paced(steps(k=np.nan if k is None else k))
+    assert f"3.00 ms of a step (43%){place}, mostly in other" in found.message
+    assert (found.k, found.batch, found.rank, found.phase) == (k, None, None, "other")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"waits_ms": 0.6},
+        {"waits_ms": 0, "cost_ms": 3},
+        {"waits_ms": 1.5, "cost_ms": 0, "phase": "idle"},
+        {"count": 8},
+    ],
+)
+def test_no_finding_for_a_short_wait_for_sampling_alone_for_idle_or_on_two_samples(case):
+    assert host_paced(steps(k=0, **case)) == []
+
+
+def test_the_finding_names_the_one_rank_that_waits():
+    waits_in = ["collective", "collective", "other", "collective"]
+    (found,) = host_paced(*(steps(k=2, phase=name, rank=n) for n, name in enumerate(waits_in)))
+    assert found.rank == 2
+    assert "of rank 2 has caught up with the host for 3.00 ms" in found.message
+
+
+def test_the_finding_names_the_batch_that_waits_though_another_is_busier():
+    (found,) = host_paced(steps(k=2, batch=1), steps(400, 0, k=2, batch=64, run="other"))
+    assert found.batch == 1
+    assert "at k = 2, batch 1," in found.message
+
+
+@pytest.mark.parametrize("drift", [0.97, 1.03])
+def test_the_devices_drift_is_not_blamed_on_a_small_phase_that_synchronises(drift):
+    sampled = np.arange(200) < 12
+    unsplit = np.where(sampled, 0, np.nan)
+    experts_ms = np.where(sampled, 14 * drift, 14)
+    drifting = track(
+        k=0,
+        sampled=sampled,
+        step_ms=experts_ms + 0.5,
+        phases_ms=phases(experts=experts_ms + unsplit, sample=0.5 + unsplit),
+        paced_ms=phases(sample=0.5 + unsplit),
+    )
+    (cell,) = profile(drifting).report().cells
+    assert cell.phases_ms["sample"] == pytest.approx(0.5, rel=0.1)
 
 
 def test_totals_keep_to_each_context_and_outlast_a_stall():

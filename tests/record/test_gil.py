@@ -1,7 +1,9 @@
+import threading
 from types import SimpleNamespace
 
 import pytest
 
+import moeprof
 from moeprof.record import gil
 
 
@@ -51,3 +53,26 @@ def test_a_large_round_is_not_drawn_out_and_the_next_pauses_again(work):
 
 def test_waking_the_thread_ends_its_pauses(work):
     assert 0 < sum(work(200, woken=True)) < 0.001
+
+
+def test_the_collector_pauses_and_a_capture_need_not_sit_through_that(tmp_path, monkeypatch):
+    monkeypatch.setattr(gil, "STRETCH_S", -1)
+    monkeypatch.setattr(gil, "PAUSE_S", 20)
+    paused, woken = threading.Event(), []
+    with moeprof.Recorder(tmp_path / "trace.json") as rec:
+        collector, wake = rec._collector, rec._tracker.wake
+
+        def pause(timeout_s):
+            if not collector.device_lock.locked():
+                return True
+            paused.set()
+            woken.append(wake.wait(timeout_s))
+            return True
+
+        collector._slivers._wake = SimpleNamespace(wait=pause)
+        for _ in range(3):
+            with rec.step(k=0, batch=1):
+                pass
+        assert paused.wait(20)
+        with collector.held_off():
+            assert woken[0]
