@@ -17,7 +17,7 @@ import torch.distributed as dist
 from examples import expert_parallel as example
 from moeprof import Recorder
 
-RANKS, BATCH, K, STEPS = 3, 2, 2, 30
+RANKS, BATCH, K, STEPS, PROFILED_STEPS = 3, 2, 2, 30, 16
 #: In each layer. Every rank sleeps, so that the steps are long beside a busy machine's jitter.
 BASE_MS, SLOW_MS = 4, 30
 
@@ -40,6 +40,17 @@ def serve(folder, slow_rank=None, phase=None):
         example.count_expert_load(rec, model)
         tokens = example.generate(rec, model, prompts, K, STEPS)
     torch.save(tokens, folder.parent / f"{folder.name}{dist.get_rank()}.pt")
+
+
+def serve_under_torch_profiler(folder, slow_rank=None, phase=None):
+    """The Recorder only names the ranges. The files' names don't give the rank."""
+    model, prompts = build(slow_rank, phase)
+    with Recorder(folder.parent / "unused" / "trace.json") as rec:
+        rec.attach(model)
+        with torch.profiler.profile() as profiler:
+            example.generate(rec, model, prompts, K, PROFILED_STEPS)
+    folder.mkdir(exist_ok=True)
+    profiler.export_chrome_trace(str(folder / f"{os.getpid()}.json"))
 
 
 def serve_without_speculation(folder):
@@ -86,6 +97,8 @@ def play(rank, folder):
     serve(folder / "even")
     serve(folder / "slow_experts", 1, "experts")
     serve(folder / "slow_attention", 2, "attention")
+    serve_under_torch_profiler(folder / "profiled_even")
+    serve_under_torch_profiler(folder / "profiled_slow_experts", 1, "experts")
     serve_without_speculation(folder)
     talk_in_groups(folder / "groups")
     serve_until_one_is_killed(folder / "killed")

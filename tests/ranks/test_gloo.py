@@ -12,7 +12,7 @@ import moeprof
 from moeprof.analysis.ranks import analyse_ranks
 from moeprof.core.phases import PHASES
 from tests.conftest import ROOT
-from tests.ranks.gloo_ranks import BATCH, RANKS, SLOW_MS, STEPS, K
+from tests.ranks.gloo_ranks import BATCH, PROFILED_STEPS, RANKS, SLOW_MS, STEPS, K
 
 LOOPBACK = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
@@ -30,10 +30,15 @@ def stragglers(report):
 
 
 @pytest.mark.parametrize(
-    ("rank", "phase", "waits_in"), [(1, "experts", "combine"), (2, "attention", "dispatch")]
+    ("scene", "rank", "phase", "waits_in"),
+    [
+        ("slow_experts", 1, "experts", "combine"),
+        ("slow_attention", 2, "attention", "dispatch"),
+        ("profiled_slow_experts", 1, "experts", "combine"),
+    ],
 )
-def test_a_slowed_rank_is_named_and_the_others_wait(scenes, rank, phase, waits_in):
-    profile = moeprof.load(scenes / f"slow_{phase}")
+def test_a_slowed_rank_is_named_and_the_others_wait(scenes, scene, rank, phase, waits_in):
+    profile = moeprof.load(scenes / scene)
     assert stragglers(profile.report().to_dict()) == [(rank, phase)]
     rows = list(analyse_ranks(profile).rows)
     slow = rows.pop(rank)
@@ -42,12 +47,13 @@ def test_a_slowed_rank_is_named_and_the_others_wait(scenes, rank, phase, waits_i
         assert row.waiting_ms > slow.waiting_ms + SLOW_MS
 
 
-def test_with_none_slowed_none_is_named(scenes):
-    profile = moeprof.load(scenes / "even")
+@pytest.mark.parametrize(("scene", "steps"), [("even", STEPS), ("profiled_even", PROFILED_STEPS)])
+def test_with_none_slowed_none_is_named(scenes, scene, steps):
+    profile = moeprof.load(scenes / scene)
     report = profile.report().to_dict()
     assert stragglers(report) == []
-    assert report["steps"]["decode"] == STEPS
-    assert [row.compared_steps for row in analyse_ranks(profile).rows] == [STEPS] * RANKS
+    assert report["steps"]["decode"] == steps
+    assert [row.compared_steps for row in analyse_ranks(profile).rows] == [steps] * RANKS
 
 
 def test_every_rank_names_its_calls_alike_and_the_load_adds_up(scenes):
