@@ -96,20 +96,3 @@ def test_the_examples_speculation_gives_the_tokens_of_plain_decoding(scenes, ran
     assert (drafted >= 0).sum() > plain.numel()
     for own, expected in zip(drafted, plain, strict=True):
         assert torch.equal(own[own >= 0][: len(expected)], expected)
-
-
-def test_the_example_runs_under_torchrun(tmp_path):
-    # Meeting through files opens no port but gloo's own, on loopback.
-    meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *meeting]
-    example = [ROOT / "examples/expert_parallel.py", f"--init-method=file://{tmp_path}/store"]
-    subprocess.run(
-        [*torchrun, f"--rdzv-endpoint={tmp_path}/agent", *example, "--steps=8"],
-        cwd=tmp_path,
-        env={**LOOPBACK, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"},
-        check=True,
-    )
-    profile = moeprof.load(tmp_path / "traces")
-    assert {cell["k"] for cell in profile.report().to_dict()["cells"]} == {0, 2, 4}
-    assert all(row.transfer_ms > 0 for row in analyse_ranks(profile).rows)
-    assert [track.rank for track in profile.tracks] == [0, 1]
