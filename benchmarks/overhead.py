@@ -125,14 +125,19 @@ def report_eager(moeprof, folder, model, step, rounds):
         with moeprof.Recorder(folder / "eager.json", overwrite=True, **options) as rec:
             rec.attach(model)
             current["run"] = recorded(rec, step)
-            for _ in range(0 if options else 50):
+            for _ in range(0 if "sample_every" in options else 50):
                 recorded(rec, lambda: None)()
             block_ms(current["run"], 2, False)
             yield
 
-    variants = {BASELINE: step, "moeprof": lambda: current["run"]()}
-    variants["moeprof, every step"] = variants["moeprof"]
-    around = {"moeprof": attached, "moeprof, every step": lambda: attached(sample_every=1)}
+    around = {
+        "moeprof": attached,
+        "moeprof, no NVML": lambda: attached(telemetry=False),
+        "moeprof, every step": lambda: attached(sample_every=1),
+    }
+    # The control shows how much of a figure is the host's noise.
+    variants = {"no profiler, again": step, BASELINE: step}
+    variants |= dict.fromkeys(around, lambda: current["run"]())
     compare("eager", variants, 2 * rounds, 4, around=around)
 
 
