@@ -12,7 +12,7 @@ from moeprof.analysis.shares import typical_paced_ms
 from moeprof.analysis.stats import Groups
 from moeprof.analysis.table import UNKNOWN, StepTable, share_steps
 from moeprof.analysis.telemetry import slowed_readings
-from moeprof.analysis.words import at, listing, ms
+from moeprof.analysis.words import at, listing, ms, where
 from moeprof.core.phases import KINDS, PHASE_INDEX, PHASES
 from moeprof.core.profile import Track
 from moeprof.core.results import Finding
@@ -85,19 +85,19 @@ def host_paced(table: StepTable, tracks: Sequence[Track]) -> Iterator[Finding]:
     if not notable.any():
         return
     worst = np.where(notable, wait_ms * groups.size(~table.untimed), 0).argmax()
-    k, batch = (int(groups.key(column)[worst]) for column in (table.k, table.batch))
+    keys = (int(groups.key(column)[worst]) for column in (table.k, table.batch))
+    k, batch = (None if key == UNKNOWN else key for key in keys)
     track, phase = tracks[groups.key(table.track)[worst]], PHASES[waits_ms[worst].argmax()]
     rank = track.rank if len({each.rank for each in tracks}) > 1 else None
-    known = {name: value for name, value in {"k": k, "batch": batch}.items() if value != UNKNOWN}
-    place = ", ".join(
-        f"k = {value}" if name == "k" else f"batch {value}" for name, value in known.items()
-    )
+    place = "" if batch is None else f"batch {batch}"
+    if k is not None:
+        place = where(k, place)
     message = (
         f"The device{'' if rank is None else f' of rank {rank}'} has caught up with the host for "
         f"{ms(wait_ms[worst])} ms of a step ({wait_ms[worst] / step_ms[worst]:.0%}){at(place)}, "
         f"mostly in {phase}. Either it waits for Python there, or that code ends by synchronising."
     )
-    yield Finding("host_paced", message, known.get("k"), known.get("batch"), rank, phase)
+    yield Finding("host_paced", message, k, batch, rank, phase)
 
 
 def throttled(series: Series, tracks: Sequence[Track]) -> Iterator[Finding]:

@@ -104,7 +104,7 @@ class StepTable:
     def paced_of_split(self) -> Floats:
         """`paced_ms` with a row for each of `phases_ms`."""
         paced_ms = np.zeros_like(self.phases_ms)
-        paced_ms[self.paced[self.split]] = np.nan_to_num(self.paced_ms)
+        paced_ms[self.paced[self.split]] = self.paced_ms
         return paced_ms
 
     def phase_variances(self) -> Floats:

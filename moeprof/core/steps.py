@@ -44,7 +44,7 @@ class Steps:
     #: Shape (steps, phases), in the order of `PHASES`. A row is all NaN if the step wasn't split.
     #: Otherwise its numbers sum to step_ms, and a NaN marks a phase that couldn't be told apart.
     phases_ms: Floats
-    #: The same shape: the part of each phase in which the host set the pace, if that was notable.
+    #: The same shape: the part of each phase in which the host set the pace.
     paced_ms: Floats
     #: Means over the MoE layers: experts that got a token, tokens on the busiest one, and
     #: (token, expert) pairs that this rank served.

@@ -69,7 +69,7 @@ class StepRecord(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     sampled: bool = False
     untimed: bool = False
     phases_ms: dict[str, Amount] | None = None
-    #: The part of each phase in which the host set the pace, if that was notable.
+    #: The part of each phase in which the host set the pace.
     paced_ms: dict[str, Amount] | None = None
     attribution_ms: dict[str, Amount] | None = None
     #: The phases that were told by kernel names, not by spans.
