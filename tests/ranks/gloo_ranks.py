@@ -20,6 +20,8 @@ from moeprof import Recorder
 RANKS, BATCH, K, STEPS, PROFILED_STEPS = 3, 2, 2, 30, 16
 #: In each layer. Every rank sleeps, so that the steps are long beside a busy machine's jitter.
 BASE_MS, SLOW_MS = 4, 30
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def build(slow_rank=None, phase=None):

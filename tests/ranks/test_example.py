@@ -10,9 +10,7 @@ import moeprof
 from moeprof.analysis.ranks import analyse_ranks
 from moeprof.core.phases import PHASES
 from tests.conftest import ROOT
-
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+from tests.ranks.gloo_ranks import LOOPBACK, NO_GPU
 
 
 def run_example(folder, ranks, environment):

@@ -395,13 +395,21 @@ def test_the_device_is_asked_nothing_while_another_thread_captures(rec, device):
     assert asked == []
 
 
-def test_a_host_that_is_late_with_one_graph_is_told_by_the_late_launch(tmp_path, device):
-    host = SimpleNamespace(now_ns=0)
+@pytest.fixture
+def python(device):
+    """Gives the host a time of its own, which `python(duration_ms)` spends."""
+    host, clock = SimpleNamespace(now_ns=0), moeprof.Recorder._choose_clock(None)
+    clock.host_ms = lambda: host.now_ns / 1e6
+    clock.ready = lambda mark: mark <= host.now_ns
 
-    def python(duration_ms):
+    def spend(duration_ms):
         host.now_ns += round(duration_ms * 1e6)
         device.now_ns = max(device.now_ns, host.now_ns)
 
+    return spend
+
+
+def test_a_host_that_is_late_with_one_graph_is_told_by_the_late_launch(tmp_path, device, python):
     def slowly(launch):
         def call(*arguments):
             python(0.1)
@@ -411,9 +419,6 @@ def test_a_host_that_is_late_with_one_graph_is_told_by_the_late_launch(tmp_path,
         return call
 
     with moeprof.Recorder(tmp_path / "trace.json", sample_every=5) as rec:
-        clock = rec._choose_clock()
-        clock.host_ms = lambda: host.now_ns / 1e6
-        clock.ready = lambda mark: mark <= host.now_ns
         graph = capture_spans(rec, device, experts=4)
         device.run = slowly(device.run)
         for _ in range(100):
@@ -428,18 +433,9 @@ def test_a_host_that_is_late_with_one_graph_is_told_by_the_late_launch(tmp_path,
 
 @pytest.mark.parametrize(("graph_ms", "host_bound"), [(0.4, True), (5, False)])
 def test_a_slow_host_is_told_and_what_sampling_costs_it_spares_the_kernels(
-    tmp_path, device, graph_ms, host_bound
+    tmp_path, device, python, graph_ms, host_bound
 ):
-    host = SimpleNamespace(now_ns=0)
-
-    def python(duration_ms):
-        host.now_ns += round(duration_ms * 1e6)
-        device.now_ns = max(device.now_ns, host.now_ns)
-
     with moeprof.Recorder(tmp_path / "trace.json", sample_every=5) as rec:
-        clock = rec._choose_clock()
-        clock.host_ms = lambda: host.now_ns / 1e6
-        clock.ready = lambda mark: mark <= host.now_ns
         drafter, target = (capture_spans(rec, device, experts=graph_ms) for _ in range(2))
         for _ in range(100):
             with rec.step(k=3, batch=1):
