@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from moeprof.core.steps import Bools, Floats
+from moeprof.core.steps import Bools, Floats, Ints
 
 BAND_FACTOR = 1.5
 BAND_TOKENS = 512
@@ -41,6 +41,12 @@ def _within(one: ArrayLike, other: ArrayLike, share: float, tokens: float) -> Bo
     low, high = np.minimum(one, other), np.maximum(one, other)
     near: Bools = high - low <= np.maximum(low * share, tokens)
     return near
+
+
+def bands_of(contexts: Floats, edges: Floats | None = None) -> Ints:
+    """Each context's band, counted from 0. An unknown context's is -1."""
+    edges = band_edges(contexts) if edges is None else edges
+    return np.where(np.isnan(contexts), 0, np.searchsorted(edges, contexts, side="right")) - 1
 
 
 def band_edges(contexts: Floats) -> Floats:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from moeprof.analysis.bands import band_edges
+from moeprof.analysis.bands import bands_of
 from moeprof.analysis.shares import as_unsampled, phase_shares
 from moeprof.analysis.stats import SIGMA_PER_IQR, Groups
 from moeprof.analysis.telemetry import step_energy_j, throttled_steps
@@ -17,13 +17,15 @@ from moeprof.core.phases import DECODE
 from moeprof.core.profile import Track
 from moeprof.core.steps import Bools, Floats, Ints, Steps
 
-#: Stands for a k, batch size or band that the input doesn't give.
+#: Stands for a k or batch size that the input doesn't give.
 UNKNOWN = -1
 
 #: A stall exceeds its like's median by this many robust standard deviations, and by this share.
 STALL_SIGMAS = 6
 STALL_SHARE = 0.25
 _FEWEST_TO_JUDGE = 5
+#: Among few sampled steps, a stall is this many times their lower quartile.
+STALL_FACTOR = 2
 
 _STEPS_PER_AVERAGE = 100
 #: No drafter offers more, so a larger k is damage. Analyses loop over k.
@@ -67,9 +69,7 @@ class StepTable:
 
     def band(self, edges: Floats | None) -> None:
         """Groups the rows into series and cells, and marks the stalls."""
-        edges = band_edges(self.context) if edges is None else edges
-        found = np.searchsorted(edges, self.context, side="right") - 1
-        self.bands: Ints = np.where(np.isnan(self.context), UNKNOWN, found)
+        self.bands = bands_of(self.context, edges)
         #: A series is one batch size and band.
         self.series = Groups(self.batch, self.bands)
         self.cells = Groups(self.series.ids, self.k)
@@ -126,7 +126,8 @@ class StepTable:
         allowed = np.maximum(STALL_SIGMAS * sigma, STALL_SHARE * median)
         limit = np.where(alike.size(~self.untimed) >= _FEWEST_TO_JUDGE, median + allowed, np.inf)
         # Sampled steps are few, and one stall among them would decide the phases' shares.
-        limit = np.where(np.isinf(limit) & (alike.size(self.sampled) > 0), 2 * low, limit)
+        few_sampled = np.isinf(limit) & (alike.size(self.sampled) > 0)
+        limit = np.where(few_sampled, STALL_FACTOR * low, limit)
         stalled: Bools = (self.step_ms > limit[alike.ids]) & ~self.untimed
         return stalled
 

@@ -8,13 +8,14 @@ from typing import TypeVar
 
 import numpy as np
 
-from moeprof.analysis.bands import band_edges
+from moeprof.analysis.bands import bands_of
 from moeprof.analysis.results import KernelShare, Layers, Phases
 from moeprof.analysis.shares import as_unsampled, phase_shares
 from moeprof.analysis.stats import Groups, known, ratio
-from moeprof.analysis.table import settings, share_steps, whole_numbers
+from moeprof.analysis.table import STALL_FACTOR, settings, share_steps, whole_numbers
 from moeprof.core.phases import DECODE, KINDS, PHASES
 from moeprof.core.profile import Track
+from moeprof.core.steps import Bools, Floats, Steps
 
 Key = TypeVar("Key", bound=Hashable)
 UNATTRIBUTED = "unattributed"
@@ -127,28 +128,33 @@ def _total(
 
 
 def _track_phases(track: Track) -> Mapping[str, float]:
-    """Where only some steps were split, each stands for the others of its kind, k and batch."""
+    """Where only some steps were split, each stands for the others that are most like it."""
     if track.phases_total_ms is not None:
         return track.phases_total_ms
     steps = track.steps
-    split = np.isfinite(steps.phases_ms).any(axis=1)
+    split = np.asarray(np.isfinite(steps.phases_ms).any(axis=1))
     if not split.any():
         return {}
     alike = Groups(steps.kind, whole_numbers(steps.k), whole_numbers(steps.batch))
-    split_ms = steps.phases_ms[split]
-    typical_ms = split_ms
-    if np.isfinite(steps.paced_ms).any():
-        bands = np.searchsorted(band_edges(steps.context), steps.context, side="right")
-        cells = Groups(alike.ids, bands)
-        unsampled_ms = cells.median(np.where(split, np.nan, steps.step_ms))[cells.ids[split]]
-        each = np.arange(len(split_ms))
-        typical_ms = as_unsampled(each, split_ms, steps.paced_ms[split], unsampled_ms)
-    # Each split step has an equal say, or one stall would speak for all the others.
-    own_shares = ratio(typical_ms, np.nansum(typical_ms, axis=1, keepdims=True))
-    shares = phase_shares(alike.ids[split], own_shares, alike.count)
-    of_kind = phase_shares(steps.kind[split], own_shares, len(KINDS))
-    unsplit = np.isnan(shares).all(axis=1)
-    shares[unsplit] = of_kind[alike.key(steps.kind)[unsplit]]
-    others_ms = np.bincount(alike.ids, np.where(split, 0, np.nan_to_num(steps.step_ms)))
-    totals = others_ms @ np.nan_to_num(shares) + np.nansum(split_ms, axis=0)
+    cells = Groups(alike.ids, bands_of(steps.context))
+    own_shares = _own_shares(steps, cells, split)
+    shares = phase_shares(cells.ids[split], own_shares, cells.count)
+    for wider, count in ((alike.ids, alike.count), (steps.kind, len(KINDS))):
+        unsplit = np.isnan(shares).all(axis=1)
+        shares[unsplit] = phase_shares(wider[split], own_shares, count)[cells.key(wider)[unsplit]]
+    others_ms = np.bincount(cells.ids, np.where(split, 0, np.nan_to_num(steps.step_ms)))
+    totals = others_ms @ np.nan_to_num(shares) + np.nansum(steps.phases_ms, axis=0)
     return dict(zip(PHASES, totals.tolist(), strict=True))
+
+
+def _own_shares(steps: Steps, cells: Groups, split: Bools) -> Floats:
+    """Each split step's shares, so that all have an equal say. A stalled decode step has none."""
+    phases_ms, ids = steps.phases_ms[split], cells.ids[split]
+    if np.isfinite(steps.paced_ms).any():
+        unsampled_ms = cells.median(steps.step_ms, ~split)[ids]
+        each = np.arange(len(phases_ms))
+        phases_ms = as_unsampled(each, phases_ms, steps.paced_ms[split], unsampled_ms)
+    shares = ratio(phases_ms, np.nansum(phases_ms, axis=1, keepdims=True))
+    low_ms = cells.quartiles(steps.step_ms, split)[0, ids]
+    shares[(steps.kind[split] == DECODE) & (steps.step_ms[split] > STALL_FACTOR * low_ms)] = np.nan
+    return shares

@@ -116,4 +116,34 @@ def test_totals_keep_to_each_context_and_outlast_a_stall():
         phases_ms=phases(experts=experts_ms + unsplit, other=other_ms + unsplit),
         paced_ms=phases(other=other_ms + unsplit),
     )
-    assert profile(steps).report().phases_ms["experts"] == pytest.approx(3030, rel=0.03)
+    assert profile(steps).report().phases_ms["experts"] == pytest.approx(3030)
+
+
+def two_contexts(first, sampled):
+    """Attention takes 1 ms in 40 steps, and 9 ms in 120 more at a context of 50,000."""
+    unsplit = np.where(sampled, 0, np.nan)
+    attention_ms = np.repeat([1.0, 9.0], [40, 120])
+    other_ms = 6 + 2.0 * sampled
+    steps = track(
+        k=0,
+        batch=1,
+        context=np.repeat([first, 50_000], [40, 120]),
+        sampled=sampled,
+        step_ms=attention_ms + other_ms,
+        phases_ms=phases(attention=attention_ms + unsplit, other=other_ms + unsplit),
+        paced_ms=phases(other=other_ms + unsplit),
+    )
+    return profile(steps).report().phases_ms
+
+
+@pytest.mark.parametrize("first", [100, np.nan])
+@pytest.mark.parametrize("every", [4, 40])
+def test_totals_do_not_depend_on_which_context_was_sampled_more(first, every):
+    sampled = np.isin(np.arange(160), np.r_[0:40:4, 40:160:every])
+    expected_ms = {"attention": 40 * 1 + 120 * 9, "other": 160 * 6 + 2 * sampled.sum()}
+    assert two_contexts(first, sampled) == pytest.approx(expected_ms)
+
+
+def test_a_context_with_no_sample_takes_the_shares_of_its_k_and_batch():
+    sampled = np.isin(np.arange(160), np.r_[40:160:4])
+    assert two_contexts(100, sampled)["attention"] == pytest.approx(40 * 7 * 9 / 15 + 120 * 9)
