@@ -1,5 +1,6 @@
 """The result files of `moeprof bench`: a row per request."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from math import floor, nan
@@ -23,6 +24,8 @@ def recognises(source: Source) -> bool:
 def read(sources: Sequence[Source], options: ReadOptions) -> Profile:
     profiles = []
     seen: dict[str, Source] = {}
+    # A sweep's files mostly share their warnings, so each is given once.
+    paths_by_warning: defaultdict[str, list[str]] = defaultdict(list)
     for source in sources:
         result, intact = decode(source.content(MAX_FILE_BYTES, "a benchmark result"), source.path)
         if intact and seen.setdefault(result.sha256, source) is not source:
@@ -32,9 +35,11 @@ def read(sources: Sequence[Source], options: ReadOptions) -> Profile:
         if result.k is None:
             result = replace(result, settings=replace(result.settings, k=options.k))
         edited = () if intact else ("It was changed after it was written; see `moeprof verify`.",)
-        warnings = tuple(f"{source.path}: {text}" for text in (*edited, *warnings_for(result)))
-        profiles.append(Profile((_track(result, source, options),), warnings))
-    return merge(profiles)
+        for text in (*edited, *warnings_for(result)):
+            paths_by_warning[text].append(str(source.path))
+        profiles.append(Profile((_track(result, source, options),)))
+    warnings = tuple(f"{', '.join(paths)}: {text}" for text, paths in paths_by_warning.items())
+    return merge([*profiles, Profile(warnings=warnings)])
 
 
 def _track(result: BenchResult, source: Source, options: ReadOptions) -> Track:

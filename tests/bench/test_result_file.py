@@ -185,6 +185,15 @@ def test_a_copy_of_a_result_is_not_a_second_run():
     assert "is a copy of" in profile.warnings[0]
 
 
+def test_a_warning_that_several_results_share_is_given_once_with_their_names(tmp_path):
+    paths = [
+        written(tmp_path / f"{tokens}.json", result([request(0, tokens=tokens)]))
+        for tokens in (101, 102)
+    ]
+    (short,) = (text for text in load_profile(paths).warnings if "ended before" in text)
+    assert short.startswith(f"{paths[0]}, {paths[1]}: 1 of 1 requests")
+
+
 def test_rows_keep_the_verified_and_the_configured_k_apart(tmp_path):
     short_drafts = Counters(generated_tokens=401, draft_tokens=270, accepted_tokens=300)
     path = written(tmp_path / "r.json", result([request(0, counters=short_drafts)]))
