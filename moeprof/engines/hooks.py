@@ -164,7 +164,7 @@ class Hooks:
         return lambda: rec.listening and lost.isdisjoint(phases)
 
     def modules(self, layout: Layout, *, routers: bool = True) -> None:
-        """Time attention, gates and shared experts. The routed experts are left to the adapter."""
+        """Time the layout's parts, such as attention and gates. The adapter times the experts."""
         routed = {block.experts for block in layout.blocks}
         for part in layout.parts:
             if part.module not in routed and (routers or part.phase != "router"):
