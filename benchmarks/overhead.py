@@ -87,33 +87,52 @@ def capture_with_events(model, step, pool):
         return rig.capture(step, pool), events
 
 
-def host_us(run, batches=30, steps=200):
-    """The median time that the host takes over one call, with the device's queue never full."""
-    times_ns = []
-    for _ in range(batches):
-        torch.cuda.synchronize()
-        time.sleep(0.02)
-        for _ in range(steps):
-            began_ns = time.perf_counter_ns()
-            run()
-            times_ns.append(time.perf_counter_ns() - began_ns)
-    return statistics.median(times_ns) / 1000
+def host_us(variants, seconds):
+    """The median time that the host takes over one call of each, with the queue never full."""
+    times_ns = {name: [] for name in variants}
+    until_s = time.perf_counter() + seconds
+    while time.perf_counter() < until_s:
+        for name, run in variants.items():
+            torch.cuda.synchronize()
+            time.sleep(0.02)
+            for _ in range(200):
+                began_ns = time.perf_counter_ns()
+                run()
+                times_ns[name].append(time.perf_counter_ns() - began_ns)
+    return {name: statistics.median(values) / 1000 for name, values in times_ns.items()}
 
 
-def report_host_time(moeprof, folder):
+def report_host_time(moeprof, folder, plain_replay):
+    """At first a Recorder makes events and pinned memory. After about a second it reuses them."""
+    stream = torch.cuda.current_stream()
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     with moeprof.Recorder(folder / "host.json") as rec:
         accepted = torch.zeros(1, dtype=torch.int64, device="cuda")
         graph = rig.capture(accepted.zero_)
+
+        def with_events():
+            start.record(stream)
+            plain_replay(graph)
+            end.record(stream)
 
         def with_tensor():
             with rec.step(k=K, batch=BATCH, context=CONTEXT) as step:
                 graph.replay()
                 step.accepted(accepted)
 
-        plain_us, tensor_us = host_us(recorded(rec, graph.replay)), host_us(with_tensor)
-    bare_us = host_us(graph.replay)
-    print(f"\nhost time added to an unsampled step: {plain_us - bare_us:.1f} µs")
-    print(f"  with the accepted count as a device tensor: {tensor_us - bare_us:.1f} µs")
+        variants = {
+            BASELINE: lambda: plain_replay(graph),
+            "two CUDA events alone": with_events,
+            "moeprof": recorded(rec, graph.replay),
+            "moeprof, a device tensor accepted": with_tensor,
+        }
+        starting_us = host_us(variants, 0.5)
+        host_us(variants, 2)
+        steady_us = host_us(variants, 4)
+    print("\nhost time added to an unsampled step, once running (and in the first half second)")
+    for name in list(variants)[1:]:
+        steady, starting = (us[name] - us[BASELINE] for us in (steady_us, starting_us))
+        print(f"  {name:34} {steady:5.1f} µs  ({starting:.1f})", flush=True)
 
 
 def report_eager(moeprof, folder, model, step, rounds):
@@ -196,7 +215,7 @@ def main():
         ahead, waiting = 100 * (np.array([*map(np.median, halves_ms)]) / (ahead_ms, waiting_ms) - 1)
         print("with the stamps' cost taken out, a sampled step's time is off by")
         print(f"  {ahead:+.2f}% with the host ahead, and {waiting:+.2f}% synchronising")
-        report_host_time(moeprof, folder)
+        report_host_time(moeprof, folder, plain_replay)
         report_eager(moeprof, folder, model, step, rounds)
 
     # Last, since CUPTI stays loaded and slows later launches.
