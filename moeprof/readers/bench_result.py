@@ -1,6 +1,5 @@
 """The result files of `moeprof bench`: a row per request."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from math import floor, nan
@@ -10,11 +9,11 @@ from msgspec.structs import replace
 from moeprof.core.bench_figures import Round, rounds_of
 from moeprof.core.bench_format import MAX_FILE_BYTES, BenchResult, decode, looks_like_result
 from moeprof.core.bench_warnings import warnings_for
-from moeprof.core.profile import Profile, Track, merge
+from moeprof.core.profile import Profile, Track
 from moeprof.core.setup import Setup
 from moeprof.core.steps import Steps
 from moeprof.readers.options import ReadOptions
-from moeprof.readers.source import Source
+from moeprof.readers.source import Source, read_each
 
 
 def recognises(source: Source) -> bool:
@@ -22,24 +21,21 @@ def recognises(source: Source) -> bool:
 
 
 def read(sources: Sequence[Source], options: ReadOptions) -> Profile:
-    profiles = []
     seen: dict[str, Source] = {}
-    # A sweep's files mostly share their warnings, so each is given once.
-    paths_by_warning: defaultdict[str, list[str]] = defaultdict(list)
-    for source in sources:
+
+    def read_one(source: Source, options: ReadOptions) -> Profile:
         result, intact = decode(source.content(MAX_FILE_BYTES, "a benchmark result"), source.path)
         if intact and seen.setdefault(result.sha256, source) is not source:
             copy = f"Skipped {source.path}: it is a copy of {seen[result.sha256].path}."
-            profiles.append(Profile(warnings=(copy,)))
-            continue
+            return Profile(warnings=(copy,))
         if result.k is None:
             result = replace(result, settings=replace(result.settings, k=options.k))
         edited = () if intact else ("It was changed after it was written; see `moeprof verify`.",)
-        for text in (*edited, *warnings_for(result)):
-            paths_by_warning[text].append(str(source.path))
-        profiles.append(Profile((_track(result, source, options),)))
-    warnings = tuple(f"{', '.join(paths)}: {text}" for text, paths in paths_by_warning.items())
-    return merge([*profiles, Profile(warnings=warnings)])
+        warnings = tuple(f"{source.path}: {text}" for text in (*edited, *warnings_for(result)))
+        return Profile((_track(result, source, options),), warnings)
+
+    # Each file of a sweep is one k, so a warning names all that it holds for.
+    return read_each(sources, options, read_one, most_named=len(sources))
 
 
 def _track(result: BenchResult, source: Source, options: ReadOptions) -> Track:

@@ -149,6 +149,7 @@ def read_each(
     sources: Sequence[Source],
     options: ReadOptions,
     read_one: Callable[[Source, ReadOptions], Profile],
+    most_named: int = 3,
 ) -> Profile:
     """`read` for a format whose files stand alone. What several files warn of is said once."""
     tracks: list[Track] = []
@@ -166,7 +167,7 @@ def read_each(
             paths = paths_by_note.setdefault(note, {})
             if note != warning:
                 paths[source.path] = None
-    warnings = (f"{some_of(list(paths))}{note}" for note, paths in paths_by_note.items())
+    warnings = (some_of(list(paths), most_named) + note for note, paths in paths_by_note.items())
     return Profile(tuple(tracks), tuple(warnings))
 
 
