@@ -50,6 +50,8 @@ class Collector:
         self._write_fuse = Fuse(f"writing to {writer.path}" if writer else "writing")
         self._written_notes: Notes | None = None
         self._closing = False
+        #: The other thread that holds `device_lock`.
+        self._holder: int | None = None
         self._slivers = Slivers(0.8 * PERIOD_S, tracker.wake)
         #: The last start that was read, and its time since the Recorder opened.
         self._anchor: tuple[Mark, float] | None = None
@@ -59,8 +61,13 @@ class Collector:
     def close(self) -> None:
         self._closing = True
         self._tracker.wake.set()
-        if threading.current_thread() is not self._thread:
+        if threading.current_thread() is not self._thread and not self.held_here:
             self._thread.join(2 * CLOSE_TIMEOUT_S)
+
+    @property
+    def held_here(self) -> bool:
+        """Whether this thread is inside `held_off`, as a signal handler can be."""
+        return self._holder == threading.get_ident()
 
     @contextmanager
     def held_off(self) -> Iterator[None]:
@@ -68,8 +75,10 @@ class Collector:
         while not self.device_lock.acquire(timeout=0.001):
             self._tracker.wake.set()
         try:
+            self._holder = threading.get_ident()
             yield
         finally:
+            self._holder = None
             self.device_lock.release()
 
     def _run(self) -> None:

@@ -2,14 +2,19 @@
 
 import ctypes
 import itertools
+from collections import Counter
+from contextlib import nullcontext
 from dataclasses import dataclass
-from types import SimpleNamespace
+
+import torch
 
 from moeprof.record.graphs.arena import Arena
+from moeprof.record.graphs.kernels import COUNT_WORDS, ExpertIds
 from moeprof.record.graphs.splice import Topology
 
 STAMP_NS = 1000
 PAUSE_NS = 2700
+COUNT_NS = 9000
 
 
 @dataclass
@@ -18,6 +23,29 @@ class Kernel:
     duration_ns: int
     #: Where a stamp writes.
     address: int | None = None
+    #: What it counts.
+    ids: ExpertIds | None = None
+    #: The seed and the offset that it draws with.
+    state: list[torch.Tensor] | None = None
+
+
+class Generator:
+    offset = 0
+
+    def initial_seed(self):
+        return 2**64 - 5
+
+    def get_offset(self):
+        return self.offset
+
+    def set_offset(self, offset):
+        self.offset = offset
+
+
+class Ids(torch.Tensor):
+    """A router's choices, as if on the device."""
+
+    is_cuda = True
 
 
 class FakeDevice:
@@ -31,7 +59,9 @@ class FakeDevice:
         self.graphs = {}
         self.executables = {}
         self.twin_launches = 0
-        self.generator = SimpleNamespace(get_offset=lambda: 0)
+        self.generator = Generator()
+        self.drawn = []
+        self._draws = []
         self.capturing = None
         self.tips = frozenset()
         self._handles = itertools.count(1)
@@ -45,6 +75,12 @@ class FakeDevice:
         kernel = Kernel(name, round(duration_ms * 1e6))
         self.tips = frozenset([self._add(self.capturing, kernel, self.tips)])
 
+    def draw(self, generator):
+        """As in torch, a replay fills in the generator's state, and then moves it on."""
+        state = [torch.zeros(1, dtype=torch.int64) for _ in ("seed", "offset")]
+        self._draws.append((generator, state))
+        self.tips = frozenset([self._add(self.capturing, Kernel("", 0, state=state), self.tips)])
+
     def graph_class(device):
         class Graph:
             def capture_begin(self):
@@ -54,8 +90,13 @@ class FakeDevice:
             def capture_end(self):
                 device.capturing = None
                 self.content = device.graphs.pop(self.handle)
+                self.draws, device._draws = device._draws, []
 
             def replay(self):
+                for generator, (seed, offset) in self.draws:
+                    seed.fill_(generator.initial_seed() - 2**64)
+                    offset.fill_(generator.offset)
+                    generator.offset += 4
                 device.run(*self.content)
 
             def raw_cuda_graph_exec(self):
@@ -73,7 +114,15 @@ class FakeDevice:
             start_ns = max((ends_ns[n] for n in topology.before[node]), default=self.now_ns)
             kernel = kernels[node]
             ends_ns[node] = start_ns + kernel.duration_ns
-            if kernel.address is not None:
+            if kernel.state is not None:
+                words = (ctypes.c_int64.from_address(held.data_ptr()) for held in kernel.state)
+                self.drawn.append(tuple(word.value for word in words))
+            elif kernel.ids is not None:
+                ids = (ctypes.c_int64 * kernel.ids.total).from_address(kernel.ids.address)
+                loads = Counter(ids).values()
+                words = start_ns, start_ns + COUNT_NS, len(loads), max(loads), sum(loads)
+                (ctypes.c_uint64 * COUNT_WORDS).from_address(kernel.address)[:] = words
+            elif kernel.address is not None:
                 ctypes.c_uint64.from_address(kernel.address).value = start_ns
             elif kernel.name:
                 self.ran.append(kernel.name)
@@ -81,8 +130,8 @@ class FakeDevice:
 
     # The Driver
 
-    def enter_thread(self):
-        pass
+    def entered(self):
+        return nullcontext()
 
     def close(self):
         pass
@@ -110,7 +159,8 @@ class FakeDevice:
         return self._add(graph, Kernel("", PAUSE_NS), [after])
 
     def add_stamp(self, graph, after, address, ids=None):
-        return self._add(graph, Kernel("", STAMP_NS, address), after)
+        duration_ns = STAMP_NS if ids is None else STAMP_NS + COUNT_NS
+        return self._add(graph, Kernel("", duration_ns, address, ids), after)
 
     def add_edge(self, graph, edge):
         self.graphs[graph][1].add(edge)

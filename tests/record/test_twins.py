@@ -13,6 +13,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import astuple
 
 import moeprof
 from moeprof.record.clocks import HostClock
@@ -21,7 +22,7 @@ from moeprof.record.graphs import kernels, splice, store, watcher
 from moeprof.record.graphs.demangle import demangle
 from moeprof.record.graphs.handles import harmless_handles
 from moeprof.record.graphs.randomness import Randomness
-from tests.record.fake_device import FakeDevice
+from tests.record.fake_device import FakeDevice, Generator, Ids
 from tests.record.helpers import collect, phase_ms, split_rows, track_of, warnings_of
 
 STAMP_MS = 0.001
@@ -297,17 +298,42 @@ def test_layers_are_not_numbered_by_names_across_several_graphs(rec, device):
     assert track_of(rec).layers_ms == {}
 
 
-class Generator:
-    offset = 0
+@pytest.mark.parametrize("own_generator", [False, True])
+def test_a_graph_that_draws_gives_the_same_sequence(rec, device, own_generator):
+    def work():
+        with rec.span("sample"):
+            device.kernel("softmax", 1)
+            device.draw(Generator() if own_generator else device.generator)
 
-    def initial_seed(self):
-        return 2**64 - 5
+    run_steps(rec, capture(work))
+    rec.close()
+    assert device.drawn == [(-5, 4 * number) for number in range(40)]
+    assert (device.twin_launches == 0) == own_generator
+    assert ("generator of its own" in warnings_of(rec)) == own_generator
 
-    def get_offset(self):
-        return self.offset
 
-    def set_offset(self, offset):
-        self.offset = offset
+@pytest.mark.parametrize("all_at_the_end", [False, True])
+def test_each_layers_experts_are_counted_at_no_cost_to_the_phases(rec, device, all_at_the_end):
+    choices = [torch.tensor(ids).as_subclass(Ids) for ids in ([1, 1, 1, 2], [3, 4, 5], [6, 6])]
+
+    def work():
+        for layer, ids in enumerate(choices):
+            with rec.span("router"):
+                device.kernel("gate", 0.01)
+            if not all_at_the_end:
+                rec.routed(ids, layer)
+            with rec.span("experts"):
+                device.kernel("gemm", 0.1)
+        for layer, ids in enumerate(choices * all_at_the_end):
+            rec.routed(ids, layer)
+
+    counted = set()
+    rec.on_step(lambda step: step.experts and counted.add(tuple(map(astuple, step.experts))))
+    run_steps(rec, capture(work))
+    found = phases_of(rec, "router", "experts", "other")
+    assert found == {"router": 0.03, "experts": 0.3, "other": 0}
+    assert track_of(rec).steps.step_ms == pytest.approx(0.33)
+    assert counted == {((0, 2, 3, 4), (1, 3, 1, 3), (2, 1, 2, 2))}
 
 
 @pytest.mark.parametrize(("fills", "increment"), [(True, 8), (False, 8), (True, 0)])
@@ -393,6 +419,33 @@ def test_the_device_is_asked_nothing_while_another_thread_captures(rec, device):
         other.submit(graph.capture_end).result()
     other.shutdown()
     assert asked == []
+
+
+def test_a_step_that_another_threads_capture_fell_in_gives_no_phases(tmp_path, device):
+    with moeprof.Recorder(tmp_path / "trace.json", sample_every=1) as rec:
+        graph, new = capture_spans(rec, device, experts=8), torch.cuda.CUDAGraph()
+        graph.replay()
+        with rec.step(k=0, batch=1), rec.span("forward"), ThreadPoolExecutor(1) as other:
+            other.submit(new.capture_begin).result()
+            graph.replay()
+            other.submit(new.capture_end).result()
+        run_steps(rec, graph, count=1)
+    assert split_rows(track_of(rec).steps).tolist() == [False, True]
+
+
+@pytest.mark.timeout(30)
+@pytest.mark.parametrize("inside", ["launch", "instantiate"])
+def test_a_signal_handler_may_close_the_recorder_at_any_point(rec, device, monkeypatch, inside):
+    graph = capture_spans(rec, device, experts=1)
+    run_steps(rec, graph, count=5)
+    call = getattr(device, inside)
+    monkeypatch.setattr(device, inside, lambda handle: (rec.close(), call(handle))[1])
+    if inside == "instantiate":
+        capture_spans(rec, device, experts=2)
+    run_steps(rec, graph, count=20)
+    rec._collector._thread.join()
+    assert device.ran == ["experts"] * 25
+    assert 5 <= len(track_of(rec).steps) < 25
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import time
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import astuple
 
 import moeprof
 from benchmarks import rig
@@ -111,6 +112,23 @@ def test_counts_skip_padding_and_other_ranks_in_a_strided_tensor(rec, dtype):
     assert np.nanmax(steps.expert_tokens) == loads.sum().item()
 
 
+def test_layers_that_are_all_counted_after_the_pass_each_get_their_count(rec, spin_ms):
+    choices = [torch.arange(8, device="cuda") % distinct for distinct in (2, 8, 4)]
+
+    def work():
+        spans(rec, "experts")()
+        for layer, ids in enumerate(choices):
+            rec.routed(ids, layer)
+        spans(rec, "sample")()
+
+    counted = set()
+    rec.on_step(lambda step: counted.update(map(astuple, step.experts or ())))
+    run_steps(rec, capture(work).replay)
+    rec.close()
+    assert counted == {(0, 2, 4, 8), (1, 8, 1, 8), (2, 4, 2, 8)}
+    assert phase_ms(track_of(rec).steps, "sample") == pytest.approx(spin_ms, rel=0.03)
+
+
 @pytest.mark.parametrize("own_generator", [False, True])
 def test_a_graph_that_samples_draws_the_same_sequence(tmp_path, own_generator):
     def draws(rec):
@@ -198,6 +216,31 @@ def test_of_hundreds_of_graphs_only_those_in_use_get_twins(rec, spin_ms):
     assert sum(entry.executable is not None for entry in rec._graphs._graphs.values()) == 9
     rec.close()
     assert phase_ms(track_of(rec).steps, "experts") == pytest.approx(spin_ms, rel=0.05)
+
+
+def test_a_twin_runs_on_its_own_default_stream_while_another_context_is_current(rec):
+    """As when a server replays a graph of device 1 with device 0 current."""
+    from cuda.bindings import driver as cu
+
+    given, result = torch.zeros(2, device="cuda")
+
+    def work():
+        with rec.span("experts"):
+            result.copy_(given)
+
+    graph = capture(work)
+    entry = rec._graphs._graphs[id(graph)]
+    _, other = cu.cuCtxCreate(None, 0, cu.cuDeviceGet(entry.driver.device)[1])
+    cu.cuCtxPopCurrent()
+    spin(200)
+    given.fill_(7)
+    cu.cuCtxPushCurrent(other)
+    try:
+        entry.driver.launch(entry.executable)
+    finally:
+        _, current = cu.cuCtxPopCurrent()
+    assert (result.item(), int(current)) == (7, int(other))
+    cu.cuCtxDestroy(other)
 
 
 def test_a_recaptured_graph_never_runs_its_old_twin(tmp_path):

@@ -16,6 +16,9 @@ from moeprof.record.timeline import Interval
 if TYPE_CHECKING:
     from moeprof.record.graphs.driver import Driver
 
+#: At each place in a graph, the layers whose routers' choices are counted there.
+Counts = dict[Frontier, list[tuple[int | None, ExpertIds]]]
+
 
 @dataclass(frozen=True)
 class GraphSpan:
@@ -36,7 +39,7 @@ class Blueprint:
     clone: int
     nodes: int
     spans: list[GraphSpan]
-    counts: dict[Frontier, tuple[int | None, ExpertIds]]
+    counts: Counts
 
 
 class Capture:
@@ -49,7 +52,7 @@ class Capture:
         self.names: list[str] = []
         self._spans: list[GraphSpan] = []
         self._index: dict[Span, int | None] = {}
-        self._counts: dict[Frontier, tuple[int | None, ExpertIds]] = {}
+        self._counts: Counts = {}
 
     def adopt_open_spans(self) -> None:
         """Engines that break a forward pass into several graphs do so in the middle of spans."""
@@ -72,7 +75,9 @@ class Capture:
         frontier = self._frontier()
         located = _locate(ids, first, min(count or MAX_EXPERTS, MAX_EXPERTS))
         if frontier is not None and located is not None:
-            self._counts.setdefault(frontier, (layer, located))
+            counts = self._counts.setdefault(frontier, [])
+            if (layer, located) not in counts:
+                counts.append((layer, located))
 
     def finish(self, driver: Driver) -> Blueprint:
         """Clone the graph. Call it just before the capture ends: torch then frees the graph."""

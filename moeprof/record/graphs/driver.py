@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import astuple
 from typing import Any
 
@@ -63,7 +64,10 @@ class Driver:
         _call("cuInit", 0)
         self._handle = _call("cuDeviceGet", device)
         self._context = _call("cuDevicePrimaryCtxRetain", self._handle)
-        self.enter_thread()
+        with self.entered():
+            self._load()
+
+    def _load(self) -> None:
         major = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
         self._early_launch = _call("cuDeviceGetAttribute", major, self._handle) >= 9
         text = ctypes.create_string_buffer(kernels.ptx(self._early_launch).encode())
@@ -78,15 +82,21 @@ class Driver:
         self.device_memory = Arena(int(_call("cuMemAlloc", ARENA_BYTES)), ARENA_BYTES)
         self.host_memory = Arena(int(_call("cuMemHostAlloc", ARENA_BYTES, 0)), ARENA_BYTES)
 
-    def enter_thread(self) -> None:
-        if not int(_call("cuCtxGetCurrent")):
-            _call("cuCtxSetCurrent", self._context)
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """Make this device current for the block. Stream 0 is the current device's default one."""
+        _call("cuCtxPushCurrent", self._context)
+        try:
+            yield
+        finally:
+            cu.cuCtxPopCurrent()  # unchecked: a graph that has run must not seem to have failed
 
     def close(self) -> None:
-        _call("cuMemFree", self.device_memory.address)
-        _call("cuMemFreeHost", self.host_memory.address)
-        _call("cuStreamDestroy", self._upload_stream)
-        _call("cuModuleUnload", self._module)
+        with self.entered():
+            _call("cuMemFree", self.device_memory.address)
+            _call("cuMemFreeHost", self.host_memory.address)
+            _call("cuStreamDestroy", self._upload_stream)
+            _call("cuModuleUnload", self._module)
         _call("cuDevicePrimaryCtxRelease", self._handle)
 
     # During a capture
@@ -177,11 +187,14 @@ class Driver:
         return int(executable)
 
     def launch(self, executable: int) -> None:
-        _call("cuGraphLaunch", cu.CUgraphExec(executable), raw_stream(self.device))
+        stream = raw_stream(self.device)
+        with self.entered():
+            _call("cuGraphLaunch", cu.CUgraphExec(executable), stream)
 
     def copy_to_host(self, host_address: int, device_address: int, size_bytes: int) -> None:
         stream = raw_stream(self.device)
-        _call("cuMemcpyDtoHAsync", host_address, device_address, size_bytes, stream)
+        with self.entered():
+            _call("cuMemcpyDtoHAsync", host_address, device_address, size_bytes, stream)
 
     def destroy_executable(self, executable: int) -> None:
         _call("cuGraphExecDestroy", cu.CUgraphExec(executable))

@@ -89,9 +89,9 @@ class TwinStore:
         if graph.crowded_out:
             return
         try:
-            graph.driver.enter_thread()
-            graph.twin = graph.twin or Twin(graph.driver, graph.blueprint)
-            graph.executable = graph.driver.instantiate(graph.blueprint.clone)
+            with graph.driver.entered():
+                graph.twin = graph.twin or Twin(graph.driver, graph.blueprint)
+                graph.executable = graph.driver.instantiate(graph.blueprint.clone)
             self._free_bytes -= graph.device_bytes
         except NothingToTime:
             self.retire(graph, NO_PHASES)
@@ -115,15 +115,16 @@ class TwinStore:
             executable, graph.executable = graph.executable, None
         if executable is not None:
             self._free_bytes += graph.device_bytes
-            graph.driver.destroy_executable(executable)
+            with graph.driver.entered():
+                graph.driver.destroy_executable(executable)
 
     def _free(self, graph: Watched) -> None:
         if graph not in self._graphs:
             return
         del self._graphs[graph]
-        graph.driver.enter_thread()
         self._drop_executable(graph)
-        graph.driver.destroy_graph(graph.blueprint.clone)
+        with graph.driver.entered():
+            graph.driver.destroy_graph(graph.blueprint.clone)
         if graph.twin is not None:
             graph.twin.release()
             graph.twin = None

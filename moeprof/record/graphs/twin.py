@@ -48,19 +48,24 @@ class Twin:
         ]
 
         word_of: dict[Frontier, int] = {}
+        #: The layer of each stamp that counts experts.
+        self.count_layers: dict[int, int | None] = {}
+        #: For each stamp, the word that says when the graph's own work went on.
+        self.end_words: dict[int, int] = {}
         self.words = _START
         for frontier in dict.fromkeys(frontiers):
-            word_of[frontier] = self.words
-            self.words += COUNT_WORDS if frontier in blueprint.counts else STAMP_WORDS
+            word = word_of[frontier] = self.end_words[self.words] = self.words
+            for layer, _ in blueprint.counts.get(frontier, ()):
+                self.count_layers[self.words] = layer
+                self.end_words[word] = self.words + 1
+                self.words += COUNT_WORDS
+            self.words = max(self.words, word + STAMP_WORDS)
         self.size_bytes = self.words * WORD_BYTES
         address = driver.device_memory.take(self.size_bytes)
         if address is None:
             raise MemoryError("there is no room left for stamps")
         self.address = address
 
-        self.stamp_words = list(word_of.values())
-        #: The layer of each stamp that counts experts.
-        self.count_layers = {word_of[at]: layer for at, (layer, _) in blueprint.counts.items()}
         self.spans = [
             (span, word_of[start], word_of[stop])
             for span, (start, stop) in zip(spans, edges, strict=True)
@@ -76,9 +81,11 @@ class Twin:
         for edge in splice.removed:
             driver.remove_edge(graph, edge)
         for frontier, word in word_of.items():
-            _, ids = blueprint.counts.get(frontier, (None, None))
             after = frontier or self._add_yardstick(graph)
-            stamp = driver.add_stamp(graph, after, address + word * WORD_BYTES, ids)
+            for number, (_, ids) in enumerate(blueprint.counts.get(frontier, [(None, None)])):
+                at = address + (word + number * COUNT_WORDS) * WORD_BYTES
+                stamp = driver.add_stamp(graph, after, at, ids)
+                after = frozenset([stamp])
             for node in splice.followers[frontier]:
                 driver.add_edge(graph, (stamp, node))
 
@@ -116,7 +123,8 @@ class TwinReplay:
         words: list[int] = (ctypes.c_uint64 * twin.words).from_address(self.host_address)[:]
         cost_ns = twin.stamp_cost_ns(words)
         times_ms = self._without_stamps_ms(words, cost_ns)
-        ran_ms = (max(words[word] for word in twin.stamp_words) - words[_FIRST] + cost_ns) / 1e6
+        last_ns = max(words[word] for word in twin.end_words.values())
+        ran_ms = (last_ns - words[_FIRST] + cost_ns) / 1e6
         # The device waits for the launch, so the graph is placed by its end.
         began_ms = max(end_ms - ran_ms, start_ms)
         intervals: list[Interval] = []
@@ -148,10 +156,10 @@ class TwinReplay:
         times_ms = {}
         elapsed_ns, resumed_ns = 0.0, words[_START]
         owed_ns = 0.0
-        for word in sorted(self.twin.stamp_words, key=words.__getitem__):
+        for word in sorted(self.twin.end_words, key=words.__getitem__):
             elapsed_ns += max(words[word] - resumed_ns - owed_ns, 0)
             times_ms[word] = elapsed_ns / 1e6
-            resumed_ns = words[word + 1] if word in self.twin.count_layers else words[word]
+            resumed_ns = words[self.twin.end_words[word]]
             owed_ns = cost_ns
         return times_ms
 

@@ -44,7 +44,7 @@ class GraphWatcher:
 
     def __init__(self, tracker: Tracker, collector: Collector, memory_bytes: int) -> None:
         self._tracker = tracker
-        self._collector_held_off = collector.held_off
+        self._collector = collector
         self._fuse = tracker.notes.fuse("timing inside CUDA graphs")
         self._no_driver = None if memory_bytes > 0 else "twins are switched off"
         self._drivers: dict[int, Driver] = {}
@@ -55,6 +55,8 @@ class GraphWatcher:
         self._finalizers: dict[int, weakref.finalize[Any, Any]] = {}
         #: Graphs whose raw handle was taken.
         self._handed_out: set[int] = set()
+        #: The threads that are launching a twin.
+        self._launching: set[int] = set()
         collector.chores.append(self._tend)
         tracker.sample_checks.append(self._check_unseen_launches)
 
@@ -76,8 +78,10 @@ class GraphWatcher:
         self._patches.restore()
         for finalizer in list(self._finalizers.values()):
             finalizer.detach()
-        if not self._tracker.captures:  # freeing memory would break one
-            with self._collector_held_off():
+        # A signal handler can close from inside a launch, where the twin is locked and in use.
+        interrupted = threading.get_ident() in self._launching or self._collector.held_here
+        if not (interrupted or self._tracker.captures):  # freeing memory would break a capture
+            with self._collector.held_off():
                 self._store.close()
             for driver in self._drivers.values():
                 driver.close()
@@ -94,11 +98,14 @@ class GraphWatcher:
         if (step := tracker.current.get()) is not None and step.is_open:
             step.discard()
         tracker.wait()
-        with self._collector_held_off():
+        with self._collector.held_off():
             capture = Capture(self._driver())
             outer = tracker.captures.setdefault(thread, capture)
         if outer is not capture:  # torch refuses a capture inside a capture
             return original(graph, *args, **kwargs)
+        for sheet in tracker.sheets.copy():
+            if isinstance(sheet, Sample):  # nothing is noted on it while a capture lasts
+                sheet.incomplete = True
         tracker.sheets.add(capture)
         try:
             result = original(graph, *args, **kwargs)
@@ -154,7 +161,7 @@ class GraphWatcher:
         self._finalizers[id(graph)] = weakref.finalize(graph, self._forget, id(graph))
 
     def _store_clone(self, graph: Any, entry: Watched) -> None:
-        with self._collector_held_off():
+        with self._collector.held_off():
             self._store.add(entry)
             if self._graphs.get(id(graph)) is not entry:
                 self._store.retire(entry, "its capture failed")
@@ -225,10 +232,14 @@ class GraphWatcher:
 
     def _ran_twin(self, entry: Watched | str, sample: Sample) -> bool:
         """False leaves the replay to the server's own graph."""
-        launches = len(sample.replays)
+        launches, thread = len(sample.replays), threading.get_ident()
         if self._fuse.intact:
-            with self._fuse:
-                self._sample(entry, sample)
+            try:
+                self._launching.add(thread)
+                with self._fuse:
+                    self._sample(entry, sample)
+            finally:
+                self._launching.discard(thread)
         if not self._fuse.intact:
             sample.opaque = sample.hides_phases = True
             sample.incomplete |= len(sample.replays) > launches
@@ -268,7 +279,6 @@ class GraphWatcher:
             address = driver.host_memory.take(twin.size_bytes)
             if address is None:
                 return False
-            driver.enter_thread()
             entry.randomness.prepare()
             marks = [sample.mark()]
             driver.launch(executable)
