@@ -11,6 +11,7 @@ import numpy as np
 from moeprof.analysis.results import Cell, Phases
 from moeprof.analysis.stats import MEDIAN_PENALTY, SIGMA_PER_IQR, Groups, known, ratio
 from moeprof.analysis.table import UNKNOWN, StepTable
+from moeprof.analysis.told_apart import hides_any
 from moeprof.analysis.trials import group_rates
 from moeprof.core.phases import FORWARD_PHASES, PHASES
 from moeprof.core.steps import Bools, Floats
@@ -249,7 +250,7 @@ def _points(
     steps, rows = table.support(points, timed), np.maximum(points.size(timed & table.counted), 1)
     variance = (MEDIAN_PENALTY * SIGMA_PER_IQR * (high - low)) ** 2 / rows
     shares = table.shares(points, steady, median)
-    unsplit = np.isnan(shares).all(axis=1)
+    unsplit = np.isnan(shares).all(axis=1) | hides_any(shares, cell_shares[cell])
     shares[unsplit] = cell_shares[cell[unsplit]]
     phases_ms = shares * median[:, None]
     for i in np.flatnonzero(np.isfinite(median)):

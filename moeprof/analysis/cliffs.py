@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from moeprof.analysis.cells import Measured, Series
+from moeprof.analysis.results import Phases
+from moeprof.analysis.told_apart import incomparable
 from moeprof.analysis.words import ms, where
 from moeprof.core.results import Finding
 
@@ -72,18 +74,22 @@ def _along_k(
         yield last_ms + slope * (k - last_k), last
 
 
+def _grew_most(before: Phases, after: Phases) -> str | None:
+    """None where the growth lies among phases that the two cells don't tell apart alike."""
+    unclear = incomparable(before, after)
+    grown_ms: dict[str | None, float] = defaultdict(float)
+    for phase, now_ms in after.items() if before else ():
+        grown_ms[None if phase in unclear else phase] += (now_ms or 0) - (before.get(phase) or 0)
+    return max(grown_ms, key=grown_ms.__getitem__, default=None)
+
+
 def _finding(series: Series, step_ms: float, member: Measured, ceiling: _Ceiling) -> Finding:
     cell, (most_ms, neighbour) = member.cell, ceiling
     beside = f"k = {neighbour.cell.k}"
     if neighbour.cell.batch != cell.batch:
         beside += f", batch {neighbour.cell.batch}"
     cause = "a shape with no CUDA graph, or a switch to a slower kernel"
-    grown = {
-        phase: (now or 0) - (neighbour.cell.phases_ms.get(phase) or 0)
-        for phase, now in (cell.phases_ms or {}).items()
-        if neighbour.cell.phases_ms
-    }
-    phase = max(grown, key=grown.__getitem__, default=None)
+    phase = _grew_most(neighbour.cell.phases_ms or {}, cell.phases_ms or {})
     if phase == "idle":
         cause = "a shape with no CUDA graph, since idle time grew most"
     elif phase:

@@ -18,8 +18,9 @@ from moeprof.analysis.setups import RECORDER_CLOCKS, Pool, differences
 from moeprof.analysis.stats import Variance, variance_of_mean
 from moeprof.analysis.study import only_pool
 from moeprof.analysis.table import build_table
+from moeprof.analysis.told_apart import incomparable
 from moeprof.analysis.totals import unmeasured_phases
-from moeprof.analysis.words import counted, where
+from moeprof.analysis.words import counted, listing, where
 from moeprof.core.errors import MoeprofError
 from moeprof.core.phases import DECODE, PHASE_INDEX
 from moeprof.core.profile import Profile
@@ -149,7 +150,7 @@ def compare(
     warnings = [*(f"A: {w}" for w in warnings_a), *(f"B: {w}" for w in warnings_b)]
     if differing := differences([pool_a.setup, pool_b.setup], lesser=True):
         warnings.append(f"A and B differ in {'; '.join(differing)}.")
-    warnings += _mismatches(cells_a, cells_b)
+    warnings += [*_mismatches(cells_a, cells_b), *_split_unlike(cells_a, cells_b, shared)]
     unrepeated = sum(
         cells_a[k].assumed is not None or cells_b[k].assumed is not None for k in shared
     )
@@ -184,6 +185,20 @@ def _mismatches(cells_a: _Sides, cells_b: _Sides) -> Iterator[str]:
                 f"At {where(a.cell.k, place(a.cell.batch, None))}, context averages "
                 f"{a.mean_context:,.0f} in A but {b.mean_context:,.0f} in B, so the difference "
                 "includes its cost. Give both sides the same prompts."
+            )
+            return
+
+
+def _split_unlike(
+    cells_a: _Sides, cells_b: _Sides, shared: Sequence[tuple[int, ...]]
+) -> Iterator[str]:
+    """A warning of the first cell whose sides don't tell the same phases apart."""
+    for key in shared:
+        a, b = cells_a[key].member.cell, cells_b[key].member.cell
+        if unclear := incomparable(a.phases_ms or {}, b.phases_ms or {}):
+            yield (
+                f"At {where(a.k, place(a.batch, None))}, A and B don't tell the same phases apart, "
+                f"so there is no difference for {listing(p for p in PHASE_INDEX if p in unclear)}."
             )
             return
 
@@ -266,9 +281,10 @@ def _phase_changes(
     phases_a, phases_b = a.member.cell.phases_ms, b.member.cell.phases_ms
     if not (phases_a and phases_b):
         return None, None
+    unclear = incomparable(phases_a, phases_b)
     changes = {
         phase: None
-        if phases_a.get(phase, 0) is None or phases_b.get(phase, 0) is None
+        if phase in unclear or phases_a.get(phase, 0) is None or phases_b.get(phase, 0) is None
         else _difference(a.phase(phase), b.phase(phase), miss)
         for phase in PHASE_INDEX
         if phase in phases_a or phase in phases_b

@@ -65,20 +65,28 @@ def draft_token_cost(study: Study, series: Series, fit: Fit) -> Iterator[Finding
     if woken and each_ms:
         waking = f"it wakes {ms(woken)} more per layer, at {ms(each_ms)} ms each{source}"
     phase = max(by_phase, key=by_phase.__getitem__)
-    message = _cost_sentence(cost, phase, by_phase, total_ms, waking)
+    name, slopes = _PHASE_WORDS.get(phase, phase), fit.per_draft_token_by_phase or {}
+    if phase == "other" and slopes.get("attention", 0) is None and slopes.get("experts", 0) is None:
+        name = "the forward pass, whose phases weren't told apart"
+    message = _cost_sentence(cost, phase, name, by_phase, total_ms, waking)
     if len(study.series) > 1 and series.place:
         message = f"At {series.place}: {message}"
     yield Finding("draft_token_cost", message, batch=series.batch, phase=phase)
 
 
 def _cost_sentence(
-    cost: str, phase: str, by_phase: Mapping[str, float], total_ms: float, waking: str | None
+    cost: str,
+    phase: str,
+    name: str,
+    by_phase: Mapping[str, float],
+    total_ms: float,
+    waking: str | None,
 ) -> str:
     share = by_phase[phase] / total_ms
     evidence = f"{ms(by_phase[phase])} ms against {ms(total_ms)} in all"
     if phase == "experts" and waking:
         evidence = waking
-    claim = f"of a draft token's {cost} is {_PHASE_WORDS.get(phase, phase)}: {evidence}."
+    claim = f"of a draft token's {cost} is {name}: {evidence}."
     if share > 1.05:
         return f"All {claim} Other phases shrink with k."
     sentence = f"{min(share, 1):.0%} {claim}"

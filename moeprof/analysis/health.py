@@ -11,7 +11,7 @@ from moeprof.analysis.cells import Series
 from moeprof.analysis.shares import typical_paced_ms
 from moeprof.analysis.stats import Groups
 from moeprof.analysis.table import UNKNOWN, StepTable, share_steps
-from moeprof.analysis.telemetry import slowed_readings
+from moeprof.analysis.telemetry import awake_readings, readings_in_steps, slowed_readings
 from moeprof.analysis.words import at, listing, ms, where
 from moeprof.core.phases import KINDS, PHASE_INDEX, PHASES
 from moeprof.core.profile import Track
@@ -125,12 +125,16 @@ def _throttling(tracks: Sequence[Track]) -> str:
     reasons: Counter[str] = Counter()
     slow_mhz: list[float] = []
     free_mhz: list[float] = []
-    for telemetry in {track.telemetry for track in tracks if track.telemetry}:
-        slowed, read = slowed_readings(telemetry), np.isfinite(telemetry.sm_clock_mhz)
+    for telemetry, track in {t.telemetry: t for t in tracks if t.telemetry}.items():
+        in_steps = readings_in_steps(telemetry, track.steps)
+        slowed, read = slowed_readings(telemetry, in_steps), np.isfinite(telemetry.sm_clock_mhz)
         reasons.update(telemetry.throttle[index] for index in np.flatnonzero(slowed))
         slow_mhz += telemetry.sm_clock_mhz[slowed & read].tolist()
-        free_mhz += telemetry.sm_clock_mhz[~slowed & read].tolist()
+        free_mhz += telemetry.sm_clock_mhz[awake_readings(telemetry, ~slowed, in_steps)].tolist()
     text = listing(sorted(reasons))
     if slow_mhz and free_mhz:
         text += f"; {np.median(slow_mhz):,.0f} MHz against {np.median(free_mhz):,.0f}"
+    elif slow_mhz:
+        ends = dict.fromkeys(f"{mhz:,.0f}" for mhz in (min(slow_mhz), max(slow_mhz)))
+        text += f"; {' to '.join(ends)} MHz"
     return text

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from moeprof.analysis.bands import contexts_differ
 from moeprof.analysis.cells import Point, Series, is_thin, name_phases
 from moeprof.analysis.results import Fit
 from moeprof.analysis.stats import Groups, Variance
+from moeprof.analysis.told_apart import fullest
 from moeprof.analysis.words import counted, listing
 from moeprof.core.phases import PHASE_INDEX
 from moeprof.core.results import Estimate
@@ -91,17 +93,22 @@ class Line:
         return slopes
 
     def phase_slopes(self) -> Floats | None:
-        """They add up to the step's slope. None where too few k were split into phases."""
+        """They add up to the step's slope. None where too few k were split into the same phases."""
+        used = np.abs(self._weights[1]) > _TINY
         phases_ms = np.array([point.phases_ms for point in self.points])
-        unsplit = np.isnan(phases_ms).all(axis=1, keepdims=True)
-        slopes = self.slope_of(np.where(unsplit, np.nan, np.nan_to_num(phases_ms)))
-        if np.isnan(slopes).any():
-            return self._borrowed_phase_slopes()
-        return np.where(np.isnan(phases_ms).all(axis=0), np.nan, slopes)
+        missing = np.isnan(phases_ms[used]).all(axis=0)
+        split = ~np.isnan(phases_ms).all(axis=1)
+        plain, draft = np.array([point.k == 0 for point in self.points]), PHASE_INDEX["draft"]
+        phases_ms[plain, draft] = np.nan_to_num(phases_ms[plain, draft])  # no drafter ran
+        # Where k = 0 has a term of its own, what it tells apart has no bearing on the slope.
+        rivals = split & ~(plain & self.has_jump)
+        split[rivals] = fullest(phases_ms[rivals])
+        if not split[used].all():
+            return self._borrowed_phase_slopes(list(compress(self.points, split & ~plain)))
+        return np.where(missing, np.nan, self.slope_of(np.nan_to_num(phases_ms)))
 
-    def _borrowed_phase_slopes(self) -> Floats | None:
-        """Those of a line through the k that were split, if its slope is much the same."""
-        split = [p for p in self.points if p.k > 0 and not np.isnan(p.phases_ms).all()]
+    def _borrowed_phase_slopes(self, split: Sequence[Point]) -> Floats | None:
+        """Those of a line through the points that were split, if its slope is much the same."""
         if len({point.k for point in split}) < 2:
             return None
         line = Line(split)
@@ -245,5 +252,5 @@ def _data_notes(series: Series, line: Line, split: bool) -> list[str]:
     if line.slope().low is None:
         notes.append("The line has no point to spare, so no interval. Repeat a run or add a k.")
     if not split and any(m.cell.phases_ms for m in series.members):
-        notes.append("Some k has no step split into phases, so the slope isn't split either.")
+        notes.append("Some k has no step split into every phase, so the slope isn't split either.")
     return notes

@@ -10,6 +10,7 @@ from moeprof.analysis import findings, health, totals
 from moeprof.analysis.advice import Race, advise, unjudged_ks
 from moeprof.analysis.cells import Series
 from moeprof.analysis.hardware import peak_gb_s
+from moeprof.analysis.hidden import hidden_phases
 from moeprof.analysis.line import describe_line
 from moeprof.analysis.plain import NOT_IN_JSON, SCHEMA, to_plain
 from moeprof.analysis.ranks import RankRow, analyse_ranks
@@ -108,7 +109,7 @@ def build_report(profile: Profile, options: StudyOptions | None = None, kernels:
         cost_models=tuple(s.cost for s in studies if s.lines or s.cost.chosen == "experts"),
         attribution_percent=totals.attribution_percent(tracks),
         attribution_by_phase=totals.attribution_by_phase(tracks, phases_ms),
-        unmeasured=totals.unmeasured_phases(tracks),
+        unmeasured=hidden_phases(studies) | totals.unmeasured_phases(tracks),
         ranks=tuple(ranks.rows),
         kernels=totals.top_kernels(tracks, kernels) if kernels else (),
         layers=totals.layer_times(pools[0].tracks) if pools else (),

@@ -3,6 +3,7 @@
 import numpy as np
 
 from moeprof.analysis.stats import ratio
+from moeprof.analysis.told_apart import fullest
 from moeprof.core.phases import PHASES
 from moeprof.core.steps import Floats, Ints
 
@@ -13,7 +14,12 @@ _SMALL_PART = 0.15
 
 
 def phase_shares(ids: Ints, phases_ms: Floats, count: int) -> Floats:
-    """Shape (count, phases): shares of each id's time. NaN where a phase was never told apart."""
+    """Shape (count, phases): shares of each id's time, in its rows that tell the most apart.
+
+    NaN for a phase that those rows don't.
+    """
+    if not (lending := fullest(phases_ms, ids)).all():
+        ids, phases_ms = ids[lending], phases_ms[lending]
     sums = np.full((count, len(PHASES)), np.nan)
     for index, column in enumerate(phases_ms.T):
         told = np.isfinite(column)

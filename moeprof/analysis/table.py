@@ -13,6 +13,7 @@ from moeprof.analysis.bands import bands_of
 from moeprof.analysis.shares import as_unsampled, phase_shares
 from moeprof.analysis.stats import SIGMA_PER_IQR, Groups
 from moeprof.analysis.telemetry import step_energy_j, throttled_steps
+from moeprof.analysis.told_apart import fullest
 from moeprof.core.phases import DECODE
 from moeprof.core.profile import Track
 from moeprof.core.steps import Bools, Floats, Ints, Steps
@@ -95,7 +96,7 @@ class StepTable:
 
     def shares(self, groups: Groups, rows: Bools, step_ms: Floats) -> Floats:
         """Shape (groups, phases): shares of each group's `step_ms`, from its split `rows`."""
-        chosen = rows[self.split]
+        chosen = self._lending(groups, rows)
         ids, phases_ms = groups.ids[self.split][chosen], self.phases_ms[chosen]
         if self.paced.any():
             phases_ms = as_unsampled(ids, phases_ms, self.paced_of_split()[chosen], step_ms)
@@ -109,7 +110,7 @@ class StepTable:
 
     def phase_variances(self) -> Floats:
         """Shape (cells, phases): the variance of each phase's mean, from its steps' scatter."""
-        steady = ~(self.stalled | self.untimed | self.empty_draft)[self.split]
+        steady = self._lending(self.cells, ~(self.stalled | self.untimed | self.empty_draft))
         ids, count = self.cells.ids[self.split][steady], self.cells.count
         sizes = np.maximum(np.bincount(ids, minlength=count), 1)
         variances = []
@@ -118,6 +119,13 @@ class StepTable:
             squares = np.bincount(ids, (column - means[ids]) ** 2, minlength=count)
             variances.append(squares / sizes / np.maximum(sizes - 1, 1))
         return np.column_stack(variances)
+
+    def _lending(self, groups: Groups, rows: Bools) -> Bools:
+        """For each of `phases_ms`: it is in `rows`, and none of its group's tells more apart."""
+        chosen: Bools = rows[self.split]
+        among = np.flatnonzero(chosen)
+        chosen[among] = fullest(self.phases_ms[among], groups.ids[self.split][among])
+        return chosen
 
     def _find_stalls(self) -> Bools:
         alike = Groups(self.cells.ids, self.run, self.sampled, self.empty_draft)
@@ -144,7 +152,22 @@ def build_table(tracks: Sequence[Track], edges: Floats | None = None) -> StepTab
         **{name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
     )
     table.band(edges)
+    if any(track.telemetry for track in tracks):
+        _add_energy(table, tracks)
     return table
+
+
+def _add_energy(table: StepTable, tracks: Sequence[Track]) -> None:
+    """What a stall takes beyond its cell's usual step is a wait, like a gap between steps."""
+    working_ms = table.step_ms
+    if table.stalled.any():
+        usual_ms = table.cells.median(table.step_ms, ~table.stalled)[table.cells.ids]
+        working_ms = np.where(table.stalled, np.fmin(usual_ms, working_ms), working_ms)
+    edges = np.searchsorted(table.track, np.arange(len(tracks) + 1))
+    for track, first, stop in zip(tracks, edges[:-1], edges[1:], strict=True):
+        decode, own_ms = track.steps.kind == DECODE, track.steps.step_ms.copy()
+        own_ms[decode] = working_ms[first:stop]
+        table.energy_j[first:stop] = step_energy_j(track, own_ms)[decode]
 
 
 def share_steps(tracks: Iterable[Track]) -> dict[Track, tuple[Bools, Bools]]:
@@ -204,7 +227,7 @@ def _columns(track: Track, index: int, run: int, counted: Bools, sampled: Bools)
         "accept_len": np.where(np.isnan(accept_len) & (steps.k == 0), 1.0, accept_len),
         "step_ms": step_ms,
         "tok_s": _positive(steps.tok_s),
-        "energy_j": step_energy_j(track),
+        "energy_j": np.full(len(steps), np.nan),
         "speculating": np.where(
             np.isnan(steps.speculating) & (steps.configured_k > 0), 1.0, steps.speculating
         ),

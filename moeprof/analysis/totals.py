@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import compress
 from typing import TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from moeprof.analysis.results import KernelShare, Layers, Phases
 from moeprof.analysis.shares import as_unsampled, phase_shares
 from moeprof.analysis.stats import Groups, known, ratio
 from moeprof.analysis.table import STALL_FACTOR, settings, share_steps, whole_numbers
+from moeprof.analysis.told_apart import MODEL_PHASES, fullest, hides_any
 from moeprof.core.phases import DECODE, KINDS, PHASES
 from moeprof.core.profile import Track
 from moeprof.core.steps import Bools, Floats, Steps
@@ -20,6 +22,7 @@ from moeprof.core.steps import Bools, Floats, Steps
 Key = TypeVar("Key", bound=Hashable)
 UNATTRIBUTED = "unattributed"
 NAMES = "kernel names"
+_IN_MODEL = np.isin(PHASES, MODEL_PHASES)
 
 
 def count_steps(tracks: Sequence[Track]) -> dict[str, int]:
@@ -95,10 +98,12 @@ def top_kernels(tracks: Sequence[Track], count: int) -> tuple[KernelShare, ...]:
 
 
 def layer_times(tracks: Sequence[Track]) -> tuple[Layers, ...]:
-    """Per k, the mean over runs and ranks."""
+    """Per k, the mean over the runs and ranks that tell the most of the model apart."""
     found = []
     for k in sorted({k for track in tracks for k in track.layers_ms}):
         tables = [track.layers_ms[k] for track in tracks if k in track.layers_ms]
+        model_ms = np.array([np.nansum(table, axis=0) for table in tables]) * _IN_MODEL
+        tables = list(compress(tables, fullest(np.where(model_ms > 0, model_ms, np.nan))))
         sums, counts = np.zeros((2, max(map(len, tables)), len(PHASES)))
         for table in tables:
             sums[: len(table)] += np.nan_to_num(table)
@@ -142,8 +147,10 @@ def _track_phases(track: Track) -> Mapping[str, float]:
     for wider, count in ((alike.ids, alike.count), (steps.kind, len(KINDS))):
         unsplit = np.isnan(shares).all(axis=1)
         shares[unsplit] = phase_shares(wider[split], own_shares, count)[cells.key(wider)[unsplit]]
+    # A step that hides what its cell tells apart is like one that wasn't split.
+    split[split] = ~hides_any(steps.phases_ms[split], shares[cells.ids[split]])
     others_ms = np.bincount(cells.ids, np.where(split, 0, np.nan_to_num(steps.step_ms)))
-    totals = others_ms @ np.nan_to_num(shares) + np.nansum(steps.phases_ms, axis=0)
+    totals = others_ms @ np.nan_to_num(shares) + np.nansum(steps.phases_ms[split], axis=0)
     return dict(zip(PHASES, totals.tolist(), strict=True))
 
 

@@ -33,6 +33,11 @@ _COLUMNS = (
 )
 _EXPERT_COLUMNS = ("distinct_experts", "busiest_expert_tokens", "expert_tokens")
 _HIDDEN_IN_A_GRAPH = [PHASE_INDEX[phase] for phase in FORWARD_PHASES if phase != "other"]
+#: Every forward pass has these, so a step that lacks one has it hidden in another phase.
+_MODEL_PHASES = ("attention", "router", "experts")
+_IN_EVERY_PASS = [PHASE_INDEX[phase] for phase in _MODEL_PHASES]
+#: A step that lacks one of these ran past the hooks. The router may merely be fused.
+_ALWAYS_HOOKED = [PHASE_INDEX["attention"], PHASE_INDEX["experts"]]
 _SPLIT_WIDTH = 3 + len(PHASES)
 _LayerTimes = dict[str, list[float | None]]
 
@@ -61,7 +66,8 @@ class StepCollector:
         self._calls = array("d")
         self._segments = array("d")
         self._groups = {"": 0}
-        self._layers: defaultdict[int, deque[_LayerTimes]] = defaultdict(
+        #: By k, and by the model's phases that the samples tell apart.
+        self._layers: defaultdict[tuple[int, tuple[str, ...]], deque[_LayerTimes]] = defaultdict(
             lambda: deque(maxlen=LAYER_SAMPLES)
         )
         self._requests: Counter[int] = Counter()
@@ -129,7 +135,8 @@ class StepCollector:
         for method, duration_ms in (step.attribution_ms or {}).items():
             self.attribution_ms[method] += duration_ms
         if step.layers_ms and step.kind == "decode" and step.k is not None:
-            self._layers[step.k].append(step.layers_ms)
+            told = tuple(phase for phase in _MODEL_PHASES if phase in step.layers_ms)
+            self._layers[step.k, told].append(step.layers_ms)
         if layers := step.experts:
             distinct = sum(layer.distinct for layer in layers) / len(layers)
             busiest = sum(layer.busiest_tokens for layer in layers) / len(layers)
@@ -150,7 +157,7 @@ class StepCollector:
         return np.array([measured[table[:, 1] == kind].any(axis=0) for kind in range(len(KINDS))])
 
     def steps(self, seen: Bools) -> Steps:
-        """A phase that a step lacks took 0 ms if others have `seen` it, and else is unknown."""
+        """A phase that a step lacks took 0 ms if it would have been `seen`, or else is unknown."""
         columns = dict(zip(_COLUMNS, _table(self._rows, len(_COLUMNS)).T, strict=True))
         accepted = columns.pop("accepted")
         columns["accept_len"] = self._accept_len(accepted, columns)
@@ -160,7 +167,7 @@ class StepCollector:
                 columns[name] = np.full(self._count, nan)
                 columns[name][experts[:, 0].astype(np.int64)] = values
         if self._split_rows:
-            columns["phases_ms"] = self._phases_ms(seen)
+            columns["phases_ms"] = self._phases_ms(seen, columns["k"] == 0)
         if self._paced_rows:
             paced = _table(self._paced_rows, 1 + len(PHASES))
             columns["paced_ms"] = np.full((self._count, len(PHASES)), nan)
@@ -178,11 +185,21 @@ class StepCollector:
             per_request[accepted == 0] = 0.0
         return np.where(columns["kind"] == DECODE, 1 + per_request, nan)
 
-    def _phases_ms(self, seen: Bools) -> Floats:
+    def _phases_ms(self, seen: Bools, undrafted: Bools) -> Floats:
         table = _table(self._split_rows, _SPLIT_WIDTH)
         rows, kinds, opaque = table[:, :3].astype(np.int64).T
         values = table[:, 3:]
-        zero = np.isnan(values) & seen[kinds]
+        absent = np.isnan(values)
+        zero = absent & seen[kinds]
+        # A blind step ran in a graph with no twin, or as compiled code, which no hook sees into.
+        # Only other blind steps show which phases it would have had.
+        blind = (opaque > 0) | zero[:, _ALWAYS_HOOKED].any(axis=1)
+        for kind in np.unique(kinds[blind]):
+            alike = blind & (kinds == kind)
+            zero[alike] &= ~absent[alike].all(axis=0)
+        draft = PHASE_INDEX["draft"]
+        zero[:, draft] |= absent[:, draft] & seen[kinds, draft] & undrafted[rows]
+        zero[:, _IN_EVERY_PASS] = False
         zero[np.ix_(opaque > 0, _HIDDEN_IN_A_GRAPH)] = False
         phases_ms = np.full((self._count, len(PHASES)), nan)
         phases_ms[rows] = np.where(zero, 0.0, values)
@@ -197,7 +214,10 @@ class StepCollector:
         return shares
 
     def layers_ms(self) -> dict[int, Floats]:
-        return {k: _typical_layers_ms(samples) for k, samples in self._layers.items()}
+        """For each k, from the samples that tell the most phases apart."""
+        by_fullness = sorted(self._layers.items(), key=lambda item: len(item[0][1]))
+        fullest = {k: samples for (k, _), samples in by_fullness}
+        return {k: _typical_layers_ms(samples) for k, samples in fullest.items()}
 
     def collectives(self) -> Collectives | None:
         if not self._calls:
