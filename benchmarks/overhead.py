@@ -9,6 +9,7 @@ with a 95% t interval. moeprof's threads, file and NVML are all running.
 
 import argparse
 import contextlib
+import copy
 import statistics
 import tempfile
 import time
@@ -135,29 +136,23 @@ def report_host_time(moeprof, folder, plain_replay):
         print(f"  {name:34} {steady:5.1f} µs  ({starting:.1f})", flush=True)
 
 
-def report_eager(moeprof, folder, model, step, rounds):
-    """Attaching is part of the cost, so each block has a Recorder of its own, past its start."""
-    current = {}
+def sharing_weights(step):
+    """The same step on modules of its own, which a Recorder can attach to alone."""
+    tensors = [*step.model.parameters(), *step.model.buffers()]
+    return copy.deepcopy(step, {id(tensor): tensor for tensor in tensors})
 
-    @contextlib.contextmanager
-    def attached(**options):
+
+def report_eager(moeprof, folder, step, rounds):
+    """The host's speed drifts, so single steps take turns. Background threads slow both sides."""
+    for name, options in (("moeprof", {}), ("moeprof, every step", {"sample_every": 1})):
+        ours = sharing_weights(step)
         with moeprof.Recorder(folder / "eager.json", overwrite=True, **options) as rec:
-            rec.attach(model)
-            current["run"] = recorded(rec, step)
-            for _ in range(0 if "sample_every" in options else 50):
-                recorded(rec, lambda: None)()
-            block_ms(current["run"], 2, False)
-            yield
-
-    around = {
-        "moeprof": attached,
-        "moeprof, no NVML": lambda: attached(telemetry=False),
-        "moeprof, every step": lambda: attached(sample_every=1),
-    }
-    # The control shows how much of a figure is the host's noise.
-    variants = {"no profiler, again": step, BASELINE: step}
-    variants |= dict.fromkeys(around, lambda: current["run"]())
-    compare("eager", variants, 2 * rounds, 4, around=around)
+            rec.attach(ours.model)
+            variants = {BASELINE: step, name: recorded(rec, ours)}
+            if not options:
+                block_ms(variants[name], 30, False)  # past the first samples of a new shape
+                variants = {"no profiler, again": sharing_weights(step), **variants}
+            compare("eager", variants, rounds * (1 if options else 5), 1)
 
 
 def main():
@@ -216,7 +211,7 @@ def main():
         print("with the stamps' cost taken out, a sampled step's time is off by")
         print(f"  {ahead:+.2f}% with the host ahead, and {waiting:+.2f}% synchronising")
         report_host_time(moeprof, folder, plain_replay)
-        report_eager(moeprof, folder, model, step, rounds)
+        report_eager(moeprof, folder, step, rounds)
 
     # Last, since CUPTI stays loaded and slows later launches.
     variants = {BASELINE: graph.replay, "torch.profiler": graph.replay}
