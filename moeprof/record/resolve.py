@@ -2,7 +2,7 @@
 
 import itertools
 from bisect import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from moeprof.core.phases import COMMUNICATION_PHASES, FORWARD_PHASES
@@ -28,6 +28,8 @@ class Resolved:
     #: Where the host set the pace, and how much of each phase that was.
     paced: list[Stretch]
     paced_ms: dict[str, float]
+    #: Spans that were ended after the one in which they began, so they only overlap it.
+    outlasting: set[Interval]
 
 
 def resolve(step: Step, sample: Sample, work_ms: float, length_ms: float) -> Resolved:
@@ -76,7 +78,17 @@ def resolve(step: Step, sample: Sample, work_ms: float, length_ms: float) -> Res
     if paced:
         paced.append((min(max(settled_ms, paced[-1][1]), length_ms), length_ms))
     paced_ms = paced_phases_ms(paced, parts, stamped)
-    return Resolved(intervals, experts, parts, has_phases and complete, paced, paced_ms)
+    outlasting = {placed[span] for span in _outlasting(sample) if span in placed}
+    return Resolved(intervals, experts, parts, has_phases and complete, paced, paced_ms, outlasting)
+
+
+def _outlasting(sample: Sample) -> Iterator[Span]:
+    """By the order of the code, which is the same on every rank. Times on forked streams aren't."""
+    order = {mark: place for place, mark in enumerate(sample.marks)}
+    last = len(sample.marks)
+    for span in sample.spans:
+        if span.parent and order.get(span.stop, last) > order.get(span.parent.stop, last):
+            yield span
 
 
 def _between_graphs(
@@ -128,17 +140,22 @@ def add_phases(record: StepRecord, resolved: Resolved) -> None:
         row[layer] = round(duration_ms, 6)
     record.layers_ms = layers_ms or None
 
-    record.collectives = _collectives(resolved.intervals) or None
+    record.collectives = _collectives(resolved) or None
 
 
-def _collectives(intervals: list[Interval]) -> list[Collective]:
-    """An adapter's `dispatch` span and the all-to-all inside it are one call: the inner one."""
-    calls = [
-        interval
-        for interval in intervals
-        if interval.phase and interval.name in COMMUNICATION_PHASES
-    ]
-    wrappers = {call.parent for call in calls if call.parent and call.end_ms <= call.parent.end_ms}
+def _collectives(resolved: Resolved) -> list[Collective]:
+    """Nested communication spans count once: the outermost that gives a size, or the innermost.
+
+    An adapter's `dispatch` gives none, so the all-to-all inside it is the call. A span with a size
+    may hold a transport that has no span of its own.
+    """
+    spans = [i for i in resolved.intervals if i.phase and i.name in COMMUNICATION_PHASES]
+    left_out: set[Interval] = set()
+    for span in spans:
+        around = [*_communication_around(span, resolved.outlasting)]
+        left_out.update(outer for outer in around if outer.size_bytes is None)
+        if any(outer.size_bytes is not None for outer in around):
+            left_out.add(span)
     return [
         Collective(
             str(call.phase),
@@ -147,6 +164,13 @@ def _collectives(intervals: list[Interval]) -> list[Collective]:
             call.size_bytes,
             call.group or "",
         )
-        for call in sorted(calls, key=lambda call: call.start_ms)
-        if call not in wrappers
+        for call in sorted(spans, key=lambda call: call.start_ms)
+        if call not in left_out
     ]
+
+
+def _communication_around(span: Interval, outlasting: set[Interval]) -> Iterator[Interval]:
+    while span.parent is not None and span not in outlasting:
+        span = span.parent
+        if span.phase and span.name in COMMUNICATION_PHASES:
+            yield span
