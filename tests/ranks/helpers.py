@@ -1,11 +1,15 @@
 """Simulated ranks in lockstep, whose right answers follow from their construction."""
 
+from dataclasses import replace
+
 import numpy as np
 
+from moeprof.analysis.ranks import analyse_ranks
 from moeprof.core.phases import PHASE_INDEX, PHASES
 from moeprof.core.profile import Collectives, Profile, Track
 from moeprof.core.setup import Setup
 from moeprof.core.steps import Steps
+from moeprof.record.sampler import Sampler
 
 #: A step: work in a phase, then a call that all ranks leave together, twice over.
 STAGES = (("attention", "dispatch"), ("experts", "combine"))
@@ -59,3 +63,69 @@ def lockstep(ranks=4, steps=40, extra=None, noise=0.0, seed=0, first_rank=0, gro
 
 def profile_of(*track_lists):
     return Profile(tuple(track for tracks in track_lists for track in tracks))
+
+
+def keep_calls(track, wanted):
+    calls = track.collectives
+    columns = {n: v[wanted] for n, v in vars(calls).items() if isinstance(v, np.ndarray)}
+    return replace(track, collectives=replace(calls, **columns))
+
+
+def with_steps(track, **columns):
+    return replace(track, steps=Steps.of(len(track.steps), **{**vars(track.steps), **columns}))
+
+
+def sampled_by_default(tracks, batch=1, rate=0.006):
+    """Only the samples that a Recorder takes, if its budget allows this steady `rate`."""
+    batch = np.broadcast_to(batch, len(tracks[0].steps))
+    sampler, chosen = Sampler(overhead_percent=1, every=None), []
+    for size in batch.tolist():
+        shape = sampler.shape(size)
+        shape.probability = rate
+        chosen.append(sampler.choose(shape))
+    return sampled([with_steps(track, batch=batch) for track in tracks], np.array(chosen))
+
+
+def sampled(tracks, chosen):
+    return [
+        with_steps(
+            keep_calls(track, chosen[track.collectives.seq]),
+            phases_ms=np.where(chosen[:, None], track.steps.phases_ms, np.nan),
+            expert_tokens=np.where(chosen, track.steps.expert_tokens, np.nan),
+        )
+        for track in tracks
+    ]
+
+
+def delayed(tracks, rank, before_ms, phase="idle"):
+    """`rank` begins each step `before_ms` late, held up in `phase` at the end of the step before.
+
+    With no phase, the gap belongs to no step. The ranks must be free of noise.
+    """
+    result = []
+    for track in tracks:
+        steps, calls = track.steps, track.collectives
+        phases_ms, duration_ms = steps.phases_ms.copy(), calls.duration_ms.copy()
+        so_far_ms = np.cumsum(before_ms)
+        start_ms, call_start_ms = steps.start_ms + so_far_ms, calls.start_ms + so_far_ms[calls.seq]
+        if track.rank != rank:
+            start_ms -= before_ms
+            call_start_ms[:: len(STAGES)] -= before_ms
+            duration_ms[:: len(STAGES)] += before_ms
+            phases_ms[:, PHASE_INDEX["dispatch"]] += before_ms
+        elif phase is not None:
+            phases_ms[:-1, PHASE_INDEX[phase]] += before_ms[1:]
+        track = with_steps(
+            track, start_ms=start_ms, step_ms=phases_ms.sum(axis=1), phases_ms=phases_ms
+        )
+        calls = replace(calls, start_ms=call_start_ms, duration_ms=duration_ms)
+        result.append(replace(track, collectives=calls))
+    return result
+
+
+def analyse(*track_lists):
+    return analyse_ranks(profile_of(*track_lists))
+
+
+def named(result):
+    return [(finding.rank, finding.phase) for finding in result.findings]

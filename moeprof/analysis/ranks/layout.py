@@ -6,14 +6,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
+from moeprof.analysis.ranks.lockstep import keep_in_step
 from moeprof.core.profile import Profile, Track
 
 #: A larger world is a damaged header, and its ranks aren't listed.
 MAX_WORLD_SIZE = 1 << 16
-#: How much faster one clock may run than another.
-MAX_CLOCK_DRIFT = 5e-5
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +83,7 @@ def _one_world(by_replica: dict[int, dict[int, Track]], world_size: int, data_pa
     size = len(absent) + len(everyone)
     users = Counter(name for members in by_replica.values() for name in _groups(members.values()))
     crossing = {name for name, count in users.items() if count > 1}
-    if crossing and not absent and _keep_in_step(list(everyone.values())):
+    if crossing and not absent and keep_in_step(list(everyone.values())):
         return Run((_replica(0, dict(sorted(everyone.items())), True, set()),), "")
     replicas = []
     for number, members in by_replica.items():
@@ -95,24 +92,6 @@ def _one_world(by_replica: dict[int, dict[int, Track]], world_size: int, data_pa
         unmatched = crossing | ({""} if len(members) < size else set())
         replicas.append(_replica(number, members, not absent or whole, unmatched))
     return Run(tuple(replicas), f"{name_numbers('rank', absent)} of {size}" if absent else "")
-
-
-def _keep_in_step(tracks: Sequence[Track]) -> bool:
-    """Whether all count the same steps, as replicas that share experts do if idle steps count.
-
-    Then they reach the same last step, and each takes as long as the others to reach any step.
-    """
-    first = tracks[0].steps
-    for steps in (track.steps for track in tracks[1:]):
-        _, own, firsts = np.intersect1d(steps.seq, first.seq, return_indices=True)
-        if not len(own) or abs(steps.seq.max() - first.seq.max()) > 1:
-            return False
-        elapsed_ms = first.start_ms[firsts] - first.start_ms[firsts[0]]
-        lead_ms = steps.start_ms[own] - elapsed_ms
-        allowed_ms = np.median(first.step_ms) / 2 + MAX_CLOCK_DRIFT * elapsed_ms[-1]
-        if not np.quantile(np.abs(lead_ms - np.median(lead_ms)), 0.9) <= allowed_ms:
-            return False
-    return True
 
 
 def _separate_worlds(
