@@ -7,32 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from moeprof.analysis.ranks import RanksResult, analyse_ranks
-from moeprof.analysis.ranks.stragglers import _peer_median
+from moeprof.analysis.ranks import RanksResult
+from moeprof.analysis.ranks.evidence import peer_median
 from moeprof.core.phases import PHASE_INDEX, PREFILL
 from moeprof.core.setup import Setup
 from moeprof.core.steps import Steps
-from tests.ranks.helpers import lockstep, profile_of
+from tests.ranks.helpers import analyse, keep_calls, lockstep, named, with_steps
 
 SLOW = {(2, "experts"): 3.0}
-
-
-def analyse(*track_lists):
-    return analyse_ranks(profile_of(*track_lists))
-
-
-def named(result):
-    return [(finding.rank, finding.phase) for finding in result.findings]
-
-
-def keep_calls(track, wanted):
-    calls = track.collectives
-    columns = {n: v[wanted] for n, v in vars(calls).items() if isinstance(v, np.ndarray)}
-    return replace(track, collectives=replace(calls, **columns))
-
-
-def with_steps(track, **columns):
-    return replace(track, steps=Steps.of(len(track.steps), **{**vars(track.steps), **columns}))
 
 
 def test_communication_splits_into_transfer_and_waiting():
@@ -254,4 +236,26 @@ def test_repeats_by_the_same_processes_are_pooled_and_other_runs_kept_apart():
 @given(st.lists(st.integers(0, 5), min_size=2, max_size=9))
 def test_the_peer_median_leaves_out_each_rank(values):
     expected = [np.median(np.delete(values, rank)) for rank in range(len(values))]
-    assert _peer_median(np.array(values, float)[:, None])[:, 0].tolist() == expected
+    assert peer_median(np.array(values, float)[:, None])[:, 0].tolist() == expected
+
+
+def with_more_in_combine(track, ms, taken_from):
+    phases = track.steps.phases_ms.copy()
+    phases[:, PHASE_INDEX["combine"]] += ms
+    phases[:, PHASE_INDEX[taken_from]] -= ms
+    return with_steps(track, phases_ms=phases)
+
+
+def test_uneven_time_in_a_span_outside_its_calls_is_unsplit():
+    result = analyse([with_more_in_combine(t, [3, 1, 3][t.rank], "experts") for t in lockstep(3)])
+    assert [row.unsplit_ms for row in result.rows] == pytest.approx([3, 1, 3])
+    assert [row.work_ms for row in result.rows] == pytest.approx([5, 7, 5])
+    assert [row.transfer_ms for row in result.rows] == pytest.approx([2, 2, 2])
+    assert "size_bytes" in result.warnings[0]
+
+
+def test_packing_that_peers_wait_for_is_work():
+    tracks = lockstep(extra=SLOW)
+    result = analyse([with_more_in_combine(t, 1 + 3 * (t.rank == 2), "experts") for t in tracks])
+    assert [row.work_ms for row in result.rows] == pytest.approx([8, 8, 11, 8])
+    assert (named(result), result.warnings) == ([(2, "combine")], ())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -44,17 +44,25 @@ def _align_replica(replica: Replica) -> list[Aligned]:
     # Ranks leave a call together whether or not all of them are at hand.
     matched = match(replace(replica, tracks=tracks, complete=True))
     waiting = waiting_by_call(tracks, matched if whole else replace(matched, groups=()))
+    ranks = on_one_axis(tracks, matched)
+    origin_ms = min(np.nanmin(rank.shift(rank.track.steps.start_ms)) for rank in ranks)
+    return [
+        replace(rank, offsets_ms=rank.offsets_ms - origin_ms, waiting_ms=waiting_ms)
+        for rank, waiting_ms in zip(ranks, waiting, strict=True)
+    ]
+
+
+def on_one_axis(tracks: Sequence[Track], matched: Match) -> list[Aligned]:
+    """The ranks' offsets alone, without their waiting. All must have start times."""
     placed: dict[int, Aligned] = {}
     while len(placed) < len(tracks):
         member, own_ms, run_ms = next(_shared_moments(tracks, matched, placed))
-        placed[member] = Aligned(tracks[member], *_offsets(own_ms, run_ms), waiting[member])
-    ranks = [placed[member] for member in range(len(tracks))]
-    origin_ms = min(np.nanmin(rank.shift(rank.track.steps.start_ms)) for rank in ranks)
-    return [replace(rank, offsets_ms=rank.offsets_ms - origin_ms) for rank in ranks]
+        placed[member] = Aligned(tracks[member], *_offsets(own_ms, run_ms), np.empty(0))
+    return [placed[member] for member in range(len(tracks))]
 
 
 def _shared_moments(
-    tracks: tuple[Track, ...], matched: Match, placed: dict[int, Aligned]
+    tracks: Sequence[Track], matched: Match, placed: dict[int, Aligned]
 ) -> Iterator[tuple[int, Floats, Floats]]:
     """A rank yet to be placed, with some moments on its clock and on the run's. Best first."""
     for members in sorted(matched.groups, key=len, reverse=True):
@@ -62,7 +70,7 @@ def _shared_moments(
         if peer is None:
             continue
         for member in sorted(members.keys() - placed.keys()):
-            own_ms, peer_ms = (_call_ends(tracks[m])[members[m]] for m in (member, peer))
+            own_ms, peer_ms = (call_ends(tracks[m])[members[m]] for m in (member, peer))
             yield from _if_any(member, own_ms, placed[peer].shift(peer_ms))
     member = min(set(range(len(tracks))) - placed.keys())
     own = tracks[member]
@@ -79,7 +87,7 @@ def _if_any(member: int, own_ms: Floats, run_ms: Floats) -> Iterator[tuple[int, 
         yield member, own_ms[known], run_ms[known]
 
 
-def _call_ends(track: Track) -> Floats:
+def call_ends(track: Track) -> Floats:
     calls = track.collectives
     assert calls is not None
     return calls.duration_ms + (np.nan if calls.start_ms is None else calls.start_ms)

@@ -6,12 +6,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from moeprof.analysis.ranks.caveats import comparison_caveats, run_caveats
-from moeprof.analysis.ranks.layout import Run, rank_of, runs_of
+from moeprof.analysis.ranks.caveats import comparison_caveats, run_caveats, sampling_caveats
+from moeprof.analysis.ranks.layout import Replica, Run, rank_of, runs_of
 from moeprof.analysis.ranks.matching import Comparison, compare, match
 from moeprof.analysis.ranks.result import RankRow, RanksResult
 from moeprof.analysis.ranks.rows import replica_rows, with_expert_load
-from moeprof.analysis.ranks.stragglers import Straggler, find_stragglers, without_rare_stalls
+from moeprof.analysis.ranks.starts import Starts, starts_of
+from moeprof.analysis.ranks.stragglers import Straggler, find_stragglers
+from moeprof.analysis.ranks.weights import SharedSteps, weighed
+from moeprof.analysis.ranks.wrappers import UNSPLIT_WARNING, hides_waiting, with_remainder_unsplit
 from moeprof.core.profile import Profile
 from moeprof.core.results import Finding
 
@@ -43,12 +46,10 @@ def _analyse(number: int, repeats: Sequence[Run], *, name_run: bool) -> RanksRes
     warnings: list[str] = []
     stragglers: dict[int, Straggler] = {}
     for replicas in zip(*(run.replicas for run in repeats), strict=True):
-        matches = [match(replica) for replica in replicas]
-        comparison = Comparison.concatenate(list(map(compare, replicas, matches)))
-        warnings += comparison_caveats(replicas, comparison, sum(m.mismatched for m in matches))
-        comparison = without_rare_stalls(comparison)
-        stragglers |= {len(rows) + found.member: found for found in find_stragglers(comparison)}
-        rows += replica_rows(number, replicas, comparison)
+        own_rows, found, caveats = _analyse_replica(number, replicas)
+        stragglers |= {len(rows) + straggler.member: straggler for straggler in found}
+        rows += own_rows
+        warnings += caveats
     if not any(row.steps for row in rows):
         return RanksResult(warnings=tuple(warnings))
     if not repeats[0].missing:
@@ -64,10 +65,33 @@ def _analyse(number: int, repeats: Sequence[Run], *, name_run: bool) -> RanksRes
     return RanksResult(tuple(rows), tuple(findings), tuple(warnings))
 
 
+def _analyse_replica(
+    number: int, repeats: Sequence[Replica]
+) -> tuple[list[RankRow], Sequence[Straggler], list[str]]:
+    matches = [match(replica) for replica in repeats]
+    parts = list(map(compare, repeats, matches))
+    mismatched = sum(matched.mismatched for matched in matches)
+    warnings = list(comparison_caveats(repeats, Comparison.concatenate(parts), mismatched))
+    shared = [SharedSteps.of(replica.tracks) for replica in repeats]
+    seqs = [matched.seq for matched in matches]
+    comparison = Comparison.concatenate(list(map(weighed, parts, shared, seqs)))
+    tracks = [replica.tracks for replica in repeats]
+    starts = Starts.concatenate(list(map(starts_of, tracks, matches, shared)))
+    verdict = find_stragglers(comparison, starts)
+    warnings += sampling_caveats(comparison, starts, verdict)
+    if repeats[0].complete and hides_waiting(comparison):
+        comparison = with_remainder_unsplit(comparison)
+        warnings.append(UNSPLIT_WARNING)
+    return replica_rows(number, repeats, shared, comparison), verdict.stragglers, warnings
+
+
 def _describe(name: str, straggler: Straggler, row: RankRow) -> str:
+    steps = f"{straggler.late_steps:,} of {straggler.steps:,} steps"
+    if straggler.steps != row.compared_steps:
+        steps = f"about {steps} ({straggler.late_samples:,} of {row.compared_steps:,} sampled)"
     message = (
-        f"{name} is a straggler: in {straggler.late_steps} of {row.compared_steps} steps the "
-        f"others wait for it, by {straggler.late_ms:.2f} ms in a step of {straggler.step_ms:.2f}."
+        f"{name} is a straggler: in {steps} the others wait for it, "
+        f"by {straggler.late_ms:.2f} ms in a step of {straggler.step_ms:.2f}."
     )
     if straggler.phase is not None:
         message += (

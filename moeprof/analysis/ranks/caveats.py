@@ -7,11 +7,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from moeprof.analysis.ranks.evidence import LATE_SHARE, MIN_STEPS
 from moeprof.analysis.ranks.layout import Replica, Run, name_numbers, rank_of
 from moeprof.analysis.ranks.matching import Comparison
-from moeprof.analysis.ranks.stragglers import LATE_SHARE, MIN_STEPS
+from moeprof.analysis.ranks.starts import Starts
+from moeprof.analysis.ranks.stragglers import Verdict
 from moeprof.core.phases import COMMUNICATION_PHASES, PHASE_INDEX
 from moeprof.core.profile import Track
+
+#: Compared steps are untypical if their mean time and that of all steps differ by this factor.
+UNTYPICAL_FACTOR = 1.2
 
 
 def sentence(text: str) -> str:
@@ -87,3 +92,22 @@ def comparison_caveats(
         )
     if 0 < steps < MIN_STEPS and np.any(comparison.waiting_ms):
         yield f"Naming a straggler takes {MIN_STEPS} steps or more, and the ranks share {steps}."
+
+
+def sampling_caveats(comparison: Comparison, starts: Starts, verdict: Verdict) -> Iterator[str]:
+    ranks, steps = comparison.step_ms.shape
+    if ranks < 2 or not steps:
+        return
+    compared_ms = np.average(starts.step_ms[starts.compared], weights=comparison.weights)
+    all_ms = starts.step_ms.mean()
+    if max(compared_ms, all_ms) > UNTYPICAL_FACTOR * min(compared_ms, all_ms):
+        yield (
+            f"The steps on which ranks are compared take {compared_ms:.2f} ms on average, but all "
+            f"steps take {all_ms:.2f}. The ranks' work and waiting may not be typical, and a "
+            "straggler may be missed. Record for longer, or sample more often."
+        )
+    if verdict.undecided:
+        yield (
+            f"The ranks wait unevenly in the {steps} sampled steps, which are too few to name a "
+            "straggler or rule one out. Record for longer, or sample more often."
+        )

@@ -10,9 +10,11 @@ from functools import reduce
 import numpy as np
 
 from moeprof.analysis.ranks.layout import Replica
-from moeprof.core.phases import DECODE, PHASES
+from moeprof.core.phases import COMMUNICATION_PHASES, DECODE, PHASE_INDEX, PHASES
 from moeprof.core.profile import Collectives, Track
 from moeprof.core.steps import Bools, Floats, Ints
+
+_COMMUNICATION = [PHASE_INDEX[phase] for phase in COMMUNICATION_PHASES]
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,14 +39,20 @@ class Comparison:
     unsplit_ms: Floats
     waiting_ms: Floats
     sent_bytes: Floats
+    #: Time in the communication phases that is in none of their calls.
+    remainder_ms: Floats
+    #: In the shape (steps,): how many steps each stands for.
+    weights: Floats
 
     @classmethod
     def concatenate(cls, parts: Sequence[Comparison]) -> Comparison:
-        columns = zip(*(vars(part).values() for part in parts), strict=True)
-        return cls(*(np.concatenate(column, axis=1) for column in columns))
+        *columns, weights = zip(*(vars(part).values() for part in parts), strict=True)
+        joined = [np.concatenate(column, axis=1) for column in columns]
+        return cls(*[*joined, np.concatenate(weights)])
 
     def take(self, steps: Bools) -> Comparison:
-        return Comparison(*(column[:, steps] for column in vars(self).values()))
+        *columns, weights = vars(self).values()
+        return Comparison(*[*(column[:, steps] for column in columns), weights[steps]])
 
 
 def rows_of(track: Track, seq: Ints) -> Ints:
@@ -132,7 +140,7 @@ def waiting_by_call(tracks: Sequence[Track], matched: Match) -> list[Floats]:
 
 def compare(replica: Replica, matched: Match) -> Comparison:
     seq, tracks = matched.seq, replica.tracks
-    communication, unsplit, sent = np.zeros((3, len(tracks), len(seq)))
+    communication, unsplit, sent, drafting = np.zeros((4, len(tracks), len(seq)))
     waiting = np.zeros((len(tracks), len(seq), len(PHASES)))
     for member, waited in enumerate(waiting_by_call(tracks, matched)):
         if (calls := tracks[member].collectives) is None:
@@ -142,14 +150,20 @@ def compare(replica: Replica, matched: Match) -> Comparison:
         communication[member] = _per_step(seq, calls.seq[inside], calls.duration_ms[inside])
         unsplit[member] = _per_step(seq, calls.seq[whole], calls.duration_ms[whole])
         sent[member] = _per_step(seq, calls.seq[inside], calls.size_bytes[inside])
+        draft = inside & ~np.isin(calls.phase, _COMMUNICATION)
+        drafting[member] = _per_step(seq, calls.seq[draft], calls.duration_ms[draft])
         places = (np.searchsorted(seq, calls.seq[split]), calls.phase[split])
         np.add.at(waiting[member], places, waited[split])
     steps = [(track.steps, rows_of(track, seq)) for track in tracks]
+    phases_ms = np.array([table.phases_ms[rows] for table, rows in steps])
+    spans_ms = np.nansum(phases_ms[:, :, _COMMUNICATION], axis=2)
     return Comparison(
         step_ms=np.array([table.step_ms[rows] for table, rows in steps]),
-        phases_ms=np.array([table.phases_ms[rows] for table, rows in steps]),
+        phases_ms=phases_ms,
         communication_ms=communication,
         unsplit_ms=unsplit,
         waiting_ms=waiting,
         sent_bytes=sent,
+        remainder_ms=np.maximum(spans_ms - (communication - drafting), 0),
+        weights=np.ones(len(seq)),
     )

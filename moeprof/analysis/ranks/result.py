@@ -17,7 +17,8 @@ class RankRow:
     #: All the steps that the rank recorded, and the median time of its decode steps.
     steps: int
     step_ms: float | None = None
-    #: The steps behind the means below: those that every rank of the replica sampled.
+    #: The steps behind the means below: those that every rank of the replica sampled. Each is
+    #: weighted by the steps that it stands for.
     compared_steps: int = 0
     #: Time outside communication calls, and inside them.
     work_ms: float | None = None

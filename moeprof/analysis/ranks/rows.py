@@ -10,13 +10,16 @@ import numpy as np
 from moeprof.analysis.ranks.layout import Replica, rank_of
 from moeprof.analysis.ranks.matching import Comparison, common_seq, rows_of, usable
 from moeprof.analysis.ranks.result import RankRow
+from moeprof.analysis.ranks.weights import SharedSteps, weighted_mean
 from moeprof.core.phases import DECODE, PHASES
 from moeprof.core.steps import Floats
 
 
-def replica_rows(run: int, repeats: Sequence[Replica], comparison: Comparison) -> list[RankRow]:
+def replica_rows(
+    run: int, repeats: Sequence[Replica], shared: Sequence[SharedSteps], comparison: Comparison
+) -> list[RankRow]:
     """`repeats` are the same ranks over one or more runs, and `comparison` covers them all."""
-    tokens, distinct = (_on_shared_steps(repeats, c) for c in ("expert_tokens", "distinct_experts"))
+    tokens, distinct = (_means(repeats, shared, c) for c in ("expert_tokens", "distinct_experts"))
     rows = []
     for member, track in enumerate(repeats[0].tracks):
         tables = [replica.tracks[member].steps for replica in repeats]
@@ -27,8 +30,8 @@ def replica_rows(run: int, repeats: Sequence[Replica], comparison: Comparison) -
             rank=rank_of(track),
             steps=sum(map(len, tables)),
             step_ms=float(np.median(step_ms)) if step_ms.size else None,
-            expert_tokens=_mean(tokens[member]),
-            distinct_experts=_mean(distinct[member]),
+            expert_tokens=tokens[member],
+            distinct_experts=distinct[member],
         )
         rows.append(_with_communication(row, comparison, member))
     return rows
@@ -47,21 +50,24 @@ def _with_communication(row: RankRow, comparison: Comparison, member: int) -> Ra
     steps = comparison.step_ms.shape[1]
     if not steps:
         return row
-    communication = float(comparison.communication_ms[member].mean())
-    unsplit = float(comparison.unsplit_ms[member].mean())
-    phases = (_mean(column) for column in comparison.phases_ms[member].T)
+    weights = comparison.weights
+    step_ms, communication, unsplit = (
+        float(np.average(column[member], weights=weights))
+        for column in (comparison.step_ms, comparison.communication_ms, comparison.unsplit_ms)
+    )
+    phases = (weighted_mean(column, weights) for column in comparison.phases_ms[member].T)
     row = replace(
         row,
         compared_steps=steps,
-        work_ms=max(float(comparison.step_ms[member].mean()) - communication, 0.0),
+        work_ms=max(step_ms - communication, 0.0),
         communication_ms=communication,
         unsplit_ms=unsplit,
         phases_ms={phase: ms for phase, ms in zip(PHASES, phases, strict=True) if ms is not None},
-        sent_bytes=_mean(comparison.sent_bytes[member]),
+        sent_bytes=weighted_mean(comparison.sent_bytes[member], weights),
     )
     if np.allclose(comparison.unsplit_ms[member], comparison.communication_ms[member]):
         return row
-    waiting = comparison.waiting_ms[member].mean(axis=0)
+    waiting = np.average(comparison.waiting_ms[member], axis=0, weights=weights)
     return replace(
         row,
         transfer_ms=max(communication - unsplit - float(waiting.sum()), 0.0),
@@ -70,20 +76,18 @@ def _with_communication(row: RankRow, comparison: Comparison, member: int) -> Ra
     )
 
 
-def _on_shared_steps(repeats: Sequence[Replica], column: str) -> Floats:
-    """A column of `Steps` in the shape (ranks, steps), where every rank measured it."""
-    parts = []
-    for replica in repeats:
+def _means(
+    repeats: Sequence[Replica], shared: Sequence[SharedSteps], column: str
+) -> list[float | None]:
+    """Each rank's mean of a column of `Steps`, from the steps in which every rank measured it."""
+    parts, weights = [], []
+    for replica, steps in zip(repeats, shared, strict=True):
         columns = [(track, getattr(track.steps, column)) for track in replica.tracks]
         seq = common_seq([t.steps.seq[usable(t) & np.isfinite(values)] for t, values in columns])
         parts.append([values[rows_of(track, seq)] for track, values in columns])
-    return np.concatenate(parts, axis=1)
+        weights.append(steps.weights(seq))
+    return [weighted_mean(own, np.concatenate(weights)) for own in np.concatenate(parts, axis=1)]
 
 
 def _finite(values: Floats) -> Floats:
     return values[np.isfinite(values)]
-
-
-def _mean(values: Floats) -> float | None:
-    values = _finite(values)
-    return float(values.mean()) if values.size else None
