@@ -46,6 +46,9 @@ _OPERATORS = (
     *("reduce_scatter_tensor", "reduce_scatter_tensor_out", "reduce_scatter_tensor_coalesced"),
     *("all_to_all_single", "broadcast", "broadcast_"),
 )
+#: Ways to await a call in which the waiting can't be told from the caller's own work.
+_UNTIMED_OF_WORK = ("is_completed", "synchronize", "block_current_stream", "get_future_result")
+_UNTIMED_OF_FUTURE = ("done", "then", "add_done_callback")
 _MAX_AWAITED_TENSORS = 256
 
 _watched: weakref.WeakSet[Recorder] = weakref.WeakSet()
@@ -138,13 +141,17 @@ class _Watcher:
         self._patches = Patches()
         self._thread = _Thread()
         self._names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        #: By each call's Work, and by the Future that was taken from it.
         self._works: weakref.WeakKeyDictionary[Any, _Launch] = weakref.WeakKeyDictionary()
         self._awaited: dict[int, _Launch] = {}
+        self._watches_futures = False
 
     def start(self) -> None:
         for name in _METHODS.keys() & vars(dist.ProcessGroup).keys():
             self._patch(dist.ProcessGroup, name, functools.partial(self._begin_method, name))
         self._patch(dist.Work, "wait", self._begin_work_wait)
+        self._patch(dist.Work, "get_future", self._begin_get_future)
+        self._patch_untimed_waits(dist.Work, _UNTIMED_OF_WORK)
         for name in _OPERATORS:
             self._patch_operator(name, functools.partial(self._begin_operator, name))
         self._patch_operator("wait_tensor", self._begin_tensor_wait)
@@ -152,6 +159,17 @@ class _Watcher:
     def stop(self) -> None:
         self._patches.restore()
         self.fuse.intact = False
+
+    def _watch_futures(self) -> None:
+        """Futures serve much else in torch, so they are left alone until a call gives one."""
+        self._watches_futures = True
+        self._patch(torch.Future, "wait", self._begin_work_wait)
+        self._patch_untimed_waits(torch.Future, _UNTIMED_OF_FUTURE)
+        self._patch_untimed_waits(torch._C, ("_collect_all",))  # under torch.futures.wait_all
+
+    def _patch_untimed_waits(self, owner: object, names: tuple[str, ...]) -> None:
+        for name in vars(owner).keys() & names:
+            self._patch(owner, name, functools.partial(self._warn_of_untimed_wait, name))
 
     def _patch_operator(self, name: str, begin: Callable[..., Any]) -> None:
         """The operator stays the object that torch knows; only what it calls is replaced."""
@@ -251,6 +269,28 @@ class _Watcher:
         self, work: Any, /, *args: Any, **kwargs: Any
     ) -> Callable[[Any], None] | None:
         return self._begin_wait(self._works.pop(work, None))
+
+    def _begin_get_future(self, work: Any) -> Callable[[Any], None] | None:
+        launch = self._works.get(work)
+        if launch is None:
+            return None
+        if not self._watches_futures:
+            self._watch_futures()
+
+        def end(future: Any) -> None:
+            if future is not None:
+                self._works[future] = launch
+
+        return end
+
+    def _warn_of_untimed_wait(self, name: str, awaited: Any, /, *args: Any, **kwargs: Any) -> None:
+        for one in awaited if isinstance(awaited, list | tuple) else [awaited]:
+            if one is not None and (launch := self._works.get(one)) is not None:
+                self._rec.warn(
+                    f"`{launch.phase}` may be too low, and its split into transfer and waiting "
+                    f"wrong: a call is awaited through {name.lstrip('_')}(), which counts as the "
+                    "phase around it. Use wait() on the call or on its own future."
+                )
 
     def _begin_operator(
         self, name: str, /, *args: Any, **kwargs: Any

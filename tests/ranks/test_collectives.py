@@ -74,6 +74,46 @@ def test_work_between_a_launch_and_its_wait_is_not_communication(tmp_path):
     assert track.steps.step_ms[0] == 5
 
 
+def test_the_wait_for_a_calls_future_is_timed(rec):
+    def work():
+        with rec.span("moe"):
+            future = dist.all_to_all_single(received, ROWS, async_op=True).get_future()
+        assert torch.equal(future.wait()[0], ROWS)
+        unrelated = torch.futures.Future()
+        unrelated.set_result(3)
+        assert torch.futures.wait_all([unrelated.then(lambda done: done.value() + 1)]) == [4]
+
+    received = torch.empty_like(ROWS)
+    assert calls_in_a_step(rec, work) == [("dispatch", SIZE), ("dispatch", 0)]
+
+
+def poll(done):
+    while not done():
+        pass
+
+
+UNTIMED_WAITS = {
+    "is_completed": lambda work: poll(work.is_completed),
+    "synchronize": lambda work: work.synchronize(),
+    "done": lambda work: poll(work.get_future().done),
+    "then": lambda work: work.get_future().then(lambda future: None).wait(),
+    "add_done_callback": lambda work: work.get_future().add_done_callback(lambda future: None),
+    "collect_all": lambda work: torch.futures.wait_all([work.get_future()]),
+}
+
+
+@pytest.mark.parametrize("name", UNTIMED_WAITS)
+def test_a_wait_that_cannot_be_timed_is_warned_of(rec, name):
+    with rec.step(k=0, batch=1):
+        work = dist.all_reduce(ROWS.clone(), async_op=True)
+        UNTIMED_WAITS[name](work)
+        work.wait()
+    rec.close()
+    (warning,) = load_profile(rec.path).warnings
+    assert "`collective` may be too low" in warning
+    assert f"{name}()" in warning
+
+
 def test_spans_of_the_users_own_mark_a_block(rec):
     def work():
         exchange(ROWS)
@@ -180,10 +220,12 @@ def test_closing_restores_torch(tmp_path):
     operator = torch.ops._c10d_functional.all_reduce
 
     def state():
-        return dict(vars(dist.ProcessGroup)), dict(vars(dist.Work)), operator._op
+        classes = (dist.ProcessGroup, dist.Work, torch.Future)
+        return [dict(vars(kind)) for kind in classes], operator._op, torch._C._collect_all
 
     before = state()
-    with Recorder(tmp_path / "trace.json"):
+    with Recorder(tmp_path / "trace.json", sample_every=1) as rec, rec.step():
+        dist.all_reduce(ROWS.clone(), async_op=True).get_future().wait()
         assert state() != before
     assert state() == before
 
