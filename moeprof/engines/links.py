@@ -1,26 +1,42 @@
 """A trace that is written elsewhere shows in the output folder as a link, and ends as a copy."""
 
 import glob
+import hashlib
 import itertools
+import os
 import shutil
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from moeprof.core.trace_format import part_name
 
 
-def link_into(folder: Path, trace: Path) -> Path | None:
-    """Returns the link, or None if none is needed. A name that is taken goes in a subfolder."""
+def link_into(folder: Path, trace: Path, world_size: int | None = None) -> Path | None:
+    """Returns the link, or None if none is needed. Give `world_size` for the trace of a rank."""
     trace = trace.resolve()
     if not trace.is_file() or trace.is_relative_to(folder.resolve()):
         return None
-    # The name is kept, since it is what tells which ranks belong together.
-    for place in itertools.chain([folder], (folder / str(n) for n in itertools.count(2))):
+    for link in _places(folder, trace, world_size):
         with suppress(FileExistsError):
-            place.mkdir(parents=True, exist_ok=True)
-            (link := place / trace.name).symlink_to(trace)
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(trace)
             return link
     raise AssertionError("unreachable")
+
+
+def _places(folder: Path, trace: Path, world_size: int | None) -> Iterator[Path]:
+    """Ranks are of one run only within a folder, so theirs can't depend on which names are free."""
+    if world_size is None:
+        yield folder / trace.name
+        yield from (folder / str(n) / trace.name for n in itertools.count(2))
+    else:
+        # The port is the same for ranks that each write in a folder of their own.
+        shared = os.environ.get("MASTER_PORT") or trace.parent
+        digest = hashlib.blake2s(os.fsencode(shared), digest_size=3).hexdigest()
+        folder /= f"{world_size}-ranks-{digest}"
+        yield folder / trace.name
+        yield from (folder / f"{n}-{trace.name}" for n in itertools.count(2))
 
 
 def replace_with_copy(link: Path) -> None:

@@ -14,6 +14,7 @@ from moeprof.core.errors import MoeprofError
 from moeprof.engines import links, settings
 from moeprof.record.faults import Fuse
 from moeprof.record.patches import Patches
+from moeprof.record.ranks import find_rank
 
 if TYPE_CHECKING:
     from moeprof.record.recorder import Recorder
@@ -86,7 +87,8 @@ def _init(original: Callable[..., None], rec: Recorder, *args: Any, **kwargs: An
     original(rec, *args, **kwargs)
     if own and (folder := settings.output_folder()):
         with Fuse(f"copying {rec.path} to {folder}"):
-            _mirror(rec, folder)
+            rank, world_size = find_rank(kwargs.get("rank"), kwargs.get("world_size"))
+            _mirror(rec, folder, None if rank is None else world_size)
     with Fuse("the Prometheus endpoint"):
         if address := settings.prometheus_address():
             from moeprof.engines.prometheus import export
@@ -94,9 +96,9 @@ def _init(original: Callable[..., None], rec: Recorder, *args: Any, **kwargs: An
             export(rec, *address)
 
 
-def _mirror(rec: Recorder, folder: Path) -> None:
+def _mirror(rec: Recorder, folder: Path, world_size: int | None) -> None:
     """The trace stays where the script wants it, since the script may read it afterwards."""
-    link = links.link_into(folder, rec.files[-1]) if rec.files else None
+    link = links.link_into(folder, rec.files[-1], world_size) if rec.files else None
     if link is None:
         return
     opener, close = os.getpid(), rec.close

@@ -104,6 +104,35 @@ def test_a_scripts_own_trace_stays_put_and_lands_in_the_folder_too(cli, script, 
     assert not any(path.is_symlink() for path in copies)
 
 
+@pytest.mark.parametrize(
+    ("path", "port", "order"),
+    [
+        ("{run}/trace.json", "", "a0/2 a1/2 b0/3 b1/3 b2/3"),
+        ("trace.json", "", "a0/2 a1/2 b0/3 b1/3 b2/3 c2/3 c1/3 c0/3"),
+        ("{run}/trace.json", "", "a0/2 b0/2 b1/2 a1/2"),
+        ("{run}/{rank}/trace.json", "29500", "a0/2 a1/2 b0/3 b1/3 b2/3 c0/3 c1/3 c2/3"),
+    ],
+    ids=["own folders", "overwritten", "at the same time", "a folder for each rank"],
+)
+def test_the_copies_of_a_runs_ranks_stay_together(cli, script, tmp_path, path, port, order):
+    name = script(
+        RECORD,
+        f"""
+        for run, rank, _, size in {order.split()}:
+            path, steps = f{path!r}, "abc".index(run) + 1
+            record(path, steps, rank=int(rank), world_size=int(size), overwrite=True)
+        """,
+    )
+    environment = os.environ | {"MASTER_PORT": port}
+    assert cli("run", "--output", "out", "--no-report", name, env=environment).returncode == 0
+    runs = {}
+    for track in moeprof.load(tmp_path / "out").tracks:
+        word = f"{'abc'[len(track.steps) - 1]}{track.rank}/{track.setup.world_size}"
+        runs.setdefault(track.run, set()).add(word)
+    expected = {frozenset(w for w in order.split() if w[0] == word[0]) for word in order.split()}
+    assert set(map(frozenset, runs.values())) == expected
+
+
 def test_a_killed_script_keeps_its_steps_and_the_signal_is_the_exit_code(start, script, tmp_path):
     name = script(
         RECORD,
