@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -15,13 +15,20 @@ from moeprof.core.phases import COMMUNICATION_PHASES
 from moeprof.engines.distributed import group_name
 from moeprof.record.calls import Visit, visit_calls
 from moeprof.record.discovery import Block, Layout
-from moeprof.record.faults import Fuse, log
+from moeprof.record.faults import Fuse
 from moeprof.record.patches import Patches
 
 if TYPE_CHECKING:
     from moeprof.record.recorder import Recorder
 
 Original = Callable[..., Any]
+#: For each phase, those that its time counts as when it has no span. By default that is `other`.
+Holders = Mapping[str, tuple[str, ...]]
+
+_HOLDERS: Holders = {
+    **dict.fromkeys(("dispatch", "combine"), ("other", "collective")),
+    "collective": ("attention", "experts", "other"),
+}
 
 
 @dataclass
@@ -90,10 +97,13 @@ def _unless_compiling(patched: Original, original: Original) -> Original:
 class Hooks:
     """An adapter's patches. They come off when the Recorder closes."""
 
-    def __init__(self, rec: Recorder, engine: str) -> None:
+    def __init__(self, rec: Recorder, engine: str, holders: Holders | None = None) -> None:
         self.rec = rec
         self.fuse = Fuse(f"timing of {engine}'s phases", rec.warn)
+        #: Guards all that is read only to describe and count the experts.
+        self.counting = Fuse(f"counting of {engine}'s experts", rec.warn)
         self._engine = engine
+        self._holders = {**_HOLDERS, **(holders or {})}
         self._patches = Patches()
         self._missing: set[str] = set()
         #: Phases that get no span at all, since a part of one would pass for the whole.
@@ -121,9 +131,24 @@ class Hooks:
         for phase in phases:
             self.rec.unmeasured(phase, reason)
         if phases:
-            log.warning("moeprof: %s. Not measured: %s.", reason, ", ".join(phases))
+            holders = (name for phase in phases for name in self._holders.get(phase, ["other"]))
+            names = " or ".join(f"`{n}`" for n in dict.fromkeys(holders) if n not in self._lost)
+            self.rec.warn(
+                f"Not measured: {', '.join(phases)}, since {reason}. That time counts as {names}."
+            )
         else:
             self.rec.warn(f"Some of the recording is off: {reason}.")
+
+    def read(self, owner: object, name: str, *, lost: Iterable[str]) -> Any:
+        """An attribute that every known version has. Without it: None, and the phases are lost."""
+        try:
+            return getattr(owner, name)
+        except AttributeError:
+            self.missing(f"{type(owner).__name__}.{name}", lost)
+            return None
+
+    def is_lost(self, phase: str) -> bool:
+        return phase in self._lost
 
     def visit(self, owner: object, name: str, visit: Visit, *, lost: Iterable[str]) -> None:
         """Run `visit` around the method's calls, whenever the Recorder is listening."""

@@ -87,7 +87,10 @@ VLLM_0_35_NAMES = {
     f"{MOE}/modular_kernel.py:FusedMoEPrepareAndFinalizeMonolithic": "prepare_routed()",
 }
 VLLM_V1_RUNNER_NAMES = {
-    "v1/worker/gpu_model_runner.py:GPUModelRunner": "_sample() propose_draft_token_ids()",
+    "v1/worker/gpu_model_runner.py:GPUModelRunner": (
+        "_sample() propose_draft_token_ids() execute_model_state"
+    ),
+    "v1/worker/gpu_model_runner.py:ExecuteModelState": "scheduler_output",
     "v1/worker/gpu_model_runner.py:AsyncGPUModelRunnerOutput": "get_output()",
 }
 SGLANG_NAMES = {
@@ -104,7 +107,7 @@ SGLANG_NAMES = {
         "num_correct_drafts_per_req_cpu speculative_num_draft_tokens"
     ),
     "model_executor/model_runner.py:ModelRunner": "sample() model device",
-    "speculative/spec_info.py:SpeculativeAlgorithm": "is_none()",
+    "speculative/spec_info.py:SpeculativeAlgorithm": "is_none() supports_ragged_verify()",
     "speculative/base_spec_worker.py:BaseSpecWorker": "draft_worker",
     "speculative/eagle_worker_v2.py:EAGLEWorkerV2": (
         "forward_batch_generation(batch) speculative_num_draft_tokens"
@@ -259,6 +262,29 @@ def test_every_use_of_a_graphs_raw_handle_is_known(release):
     uploads = {"full_cuda_graph_backend"} if release == SGLANG[0] else set()
     assert files
     assert users - only_with_an_option == uploads
+
+
+@pytest.mark.parametrize("release", VLLM)
+def test_ray_gives_each_replica_the_suffix_that_is_taken_off(release):
+    source = (SOURCES / release / "v1/engine/utils.py").read_text(encoding="utf-8")
+    assert re.findall(r"\.instance_id = (.*)", source) == [
+        'f"{dp_vllm_config.instance_id}_dp{dp_rank}"'
+    ]
+
+
+def test_the_v1_runner_trims_drafts_for_ngram_gpu():
+    config = ast.unparse(parse(SOURCES / VLLM[1] / "config/speculative.py"))
+    assert re.search(r"def use_ngram_gpu.*\s+return self.method == 'ngram_gpu'", config)
+    runner = ast.unparse(parse(SOURCES / VLLM[1] / "v1/worker/gpu_model_runner.py"))
+    guards = re.findall(r"(\w+)\(\):\n(?:.*\n){2} *update_scheduler_for_invalid_drafts\(", runner)
+    assert guards == ["use_ngram_gpu"]
+
+
+@pytest.mark.parametrize("release", SGLANG)
+def test_sglang_has_the_compact_mode_of_verifying(release):
+    source = ast.unparse(parse(SOURCES / release / "speculative/ragged_verify.py"))
+    assert "envs.SGLANG_RAGGED_VERIFY_MODE.get()" in source
+    assert "COMPACT = 'compact'" in source
 
 
 @pytest.mark.parametrize("release", SGLANG)

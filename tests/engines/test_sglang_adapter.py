@@ -166,6 +166,22 @@ def test_another_drafter_is_split_at_the_targets_pass_with_the_width_it_picks(
     assert "before the target's forward pass" in moeprof.load(tmp_path).warnings[0]
 
 
+@pytest.mark.parametrize(
+    ("mode", "ragged", "k"),
+    [("compact", True, None), ("compact", False, 3), ("cap-accept", True, 3)],
+)
+def test_k_is_unknown_where_the_device_trims_the_drafts(
+    clock, serve, tmp_path, monkeypatch, mode, ragged, k
+):
+    monkeypatch.setenv("SGLANG_RAGGED_VERIFY_MODE", mode)
+    scheduler = speculate(make_scheduler(clock), clock, clock.work(1), clock.work(1))
+    scheduler.spec_algorithm.supports_ragged_verify = lambda: ragged
+    (record,) = serve(scheduler)
+    assert (record.k, record.configured_k, record.accepted) == (k, 3, 4)
+    warnings = moeprof.load(tmp_path).report().to_dict()["warnings"]
+    assert any("SGLANG_RAGGED_VERIFY_MODE" in text for text in warnings) == (k is None)
+
+
 def test_an_exchange_in_two_halves_is_one_call(clock, serve):
     halves = {f"{name}_{half}": clock.work(2) for name in ("dispatch", "combine") for half in "ab"}
     deepep = named("DeepEPDispatcher", **halves)
@@ -182,6 +198,27 @@ def test_an_exchange_in_two_halves_is_one_call(clock, serve):
 def test_routing_in_the_experts_kernel_is_said(clock, serve, tmp_path):
     serve(make_scheduler(clock, choice=named("BypassedTopKOutput")))
     assert "fused into the experts' kernel" in moeprof.load(tmp_path).warnings[0]
+
+
+@pytest.mark.parametrize("name", ["num_local_experts", "moe_ep_rank"])
+def test_a_fault_in_counting_leaves_the_phases(clock, serve, tmp_path, name):
+    scheduler = make_scheduler(clock)
+    delattr(scheduler.tp_worker.model_runner.model.layers[0].mlp.experts, name)
+    _, record = serve(scheduler, lambda: [scheduler.run_batch(batch()) for _ in range(2)])
+    assert (phases(record), record.experts) == (TARGET | {"sample": 6}, None)
+    (warning,) = moeprof.load(tmp_path).warnings
+    assert "counting of SGLang's experts is off" in warning
+
+
+def test_the_report_says_which_phase_holds_a_lost_one(clock, serve, tmp_path):
+    scheduler = make_scheduler(clock)
+    experts = scheduler.tp_worker.model_runner.model.layers[0].mlp.experts
+    experts.run = vars(experts).pop("run_moe_core")
+    (record,) = serve(scheduler)
+    assert (phases(record).get("experts"), phases(record)["other"]) == (None, 17)
+    (warning,) = moeprof.load(tmp_path).warnings
+    assert "Not measured: experts" in warning
+    assert "counts as `other`" in warning
 
 
 def test_idle_time_is_in_no_step_and_a_failed_step_is_dropped(clock, serve):

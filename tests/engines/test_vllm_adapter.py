@@ -6,10 +6,11 @@ import pytest
 import torch
 
 import moeprof
+from moeprof.engines import settings
 from moeprof.engines.hooks import Hooks
 from moeprof.engines.vllm import phases as vllm_phases
 from moeprof.engines.vllm.steps import read_schedule
-from moeprof.engines.vllm.worker import attach
+from moeprof.engines.vllm.worker import _open_recorder, attach
 from tests.engines.miniatures import IDS, Clock, Part, named, one_layer_model, phases
 from tests.engines.traces import step_records
 
@@ -57,6 +58,7 @@ def moe_runner(clock, prepare_finalize, fused):
         router=Space(select_experts=clock.work(2, (None, IDS))),
         routed_experts=Space(quant_method=Space(moe_kernel=kernel)),
         is_monolithic=fused,
+        do_naive_dispatch_combine=False,
         expert_placement_strategy="linear",
         moe_config=Space(
             num_experts=8, num_local_experts=4, experts_per_token=2, ep_size=2, ep_rank=1
@@ -212,6 +214,50 @@ def test_adaptive_verification_is_recorded_with_the_k_that_ran(clock, serve):
     assert (record.k, record.configured_k) == (1, 2)
 
 
+def use_ngram_gpu(worker, clock, state):
+    worker.vllm_config.speculative_config.method = "ngram_gpu"
+    runner = worker.model_runner
+    del runner.speculator
+    runner._sample, runner.propose_draft_token_ids = clock.work(6), clock.work(8)
+    runner.execute_model_state = state
+    worker.sample_tokens = lambda grammar: worker.output
+    return worker
+
+
+@pytest.mark.parametrize("k", [0, 1, 2])
+def test_ngram_gpu_is_recorded_with_the_drafts_that_the_v1_runner_kept(clock, serve, k):
+    state = Space(scheduler_output=schedule([(k + 1, k, 100, 9)]))
+    (record,) = serve(use_ngram_gpu(make_worker(clock), clock, state))
+    assert (record.kind, record.k, record.configured_k) == ("decode", k, 2)
+
+
+def test_ngram_gpu_records_no_step_whose_drafts_it_cannot_read(clock, serve, caplog):
+    worker = use_ngram_gpu(make_worker(clock), clock, Space())
+    assert serve(worker, lambda: (step(worker), step(worker))) == []
+    assert caplog.text.count("scheduler_output") == 1
+
+
+def test_rays_replicas_of_one_server_are_one_run(tmp_path, monkeypatch):
+    monkeypatch.setenv(settings.OUTPUT, str(tmp_path))
+    for server, replica in [(1766, 0), (1767, 1), (1766, 1), (1767, 0)]:
+        parallel = Space(
+            tensor_parallel_size=1,
+            pipeline_parallel_size=1,
+            data_parallel_rank=replica,
+            data_parallel_size=2,
+            data_parallel_size_local=2,
+            distributed_executor_backend="ray",
+        )
+        config = Space(parallel_config=parallel, instance_id=f"{server}_dp{replica}")
+        worker = Space(device="cpu", rank=0, vllm_config=config)
+        with _open_recorder(worker) as rec, rec.step(k=0, batch=server):
+            pass
+    runs = {}
+    for track in moeprof.load(tmp_path).tracks:
+        runs.setdefault(track.run, set()).add((track.steps.batch[0], track.rank))
+    assert sorted(map(sorted, runs.values())) == [[(id, 0), (id, 1)] for id in (1766, 1767)]
+
+
 def test_a_wait_is_in_no_step_and_an_idle_replica_keeps_count(clock, serve):
     def work():
         step(worker), clock.work(2)(), step(worker)
@@ -233,6 +279,64 @@ def test_a_missing_method_is_logged_once_and_its_phase_is_unmeasured(
     (track,) = moeprof.load(tmp_path).tracks
     assert track.unmeasured["router"] == "this version of vLLM has no Router.select_experts"
     assert caplog.text.count("select_experts") == 1
+
+
+def test_the_report_says_which_phase_holds_a_lost_one(clock, serve, tmp_path):
+    worker = make_worker(clock, NAIVE)
+    moe = worker.get_model().layers[0].mlp.experts
+    impl = moe.routed_experts.quant_method.moe_kernel.impl
+    prepare = vars(impl).pop("_prepare")
+    moe._forward_impl = lambda: (prepare(), clock.work(10)(), impl._finalize())
+    (record,) = serve(worker)
+    assert (phases(record)["experts"], phases(record)["combine"]) == (14, 5)
+    (warning,) = moeprof.load(tmp_path).warnings
+    assert "Not measured: dispatch" in warning
+    assert "counts as `experts`" in warning
+
+
+@pytest.mark.parametrize(
+    ("name", "lost"),
+    [
+        ("moe_kernel", "dispatch"),
+        ("do_naive_dispatch_combine", "dispatch"),
+        ("is_monolithic", "router"),
+    ],
+)
+def test_a_missing_attribute_is_not_taken_for_a_no(clock, serve, tmp_path, caplog, name, lost):
+    worker = make_worker(clock)
+    moe = worker.get_model().layers[0].mlp.experts
+    delattr(moe.routed_experts.quant_method if name == "moe_kernel" else moe, name)
+    (record,) = serve(worker)
+    assert (phases(record).get(lost), record.experts) == (None, None)
+    profile = moeprof.load(tmp_path)
+    assert name in profile.tracks[0].unmeasured[lost]
+    assert "counts as `experts`" in profile.warnings[0]
+    assert caplog.text.count(name) == 1
+
+
+def test_a_method_that_has_no_kernel_loses_nothing(clock, serve, caplog):
+    worker = make_worker(clock)
+    worker.get_model().layers[0].mlp.experts.routed_experts.quant_method.moe_kernel = None
+    (record,) = serve(worker)
+    assert (phases(record)["experts"], record.experts[0].tokens, caplog.text) == (19, 3, "")
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda moe, clock: delattr(moe.moe_config, "ep_rank"),
+        lambda moe, clock: setattr(moe.router, "select_experts", clock.work(2, Space())),
+    ],
+    ids=["at the start", "in a step"],
+)
+def test_a_fault_in_counting_leaves_the_phases(clock, serve, tmp_path, spoil):
+    worker = make_worker(clock)
+    spoil(worker.get_model().layers[0].mlp.experts, clock)
+    _, record = serve(worker, lambda: (step(worker), step(worker)))
+    assert phases(record).items() >= {"attention": 3, "router": 3, "experts": 19}.items()
+    assert record.experts is None
+    (warning,) = moeprof.load(tmp_path).warnings
+    assert "counting of vLLM's experts is off" in warning
 
 
 def test_a_schedule_of_an_unknown_shape_stops_the_recording_only(clock, serve, tmp_path, caplog):

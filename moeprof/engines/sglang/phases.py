@@ -51,7 +51,9 @@ def _time_moe(hooks: Hooks, block: Block, parallel: Any) -> None:
         hooks.span(moe.dispatcher, "combine", "experts", layer=block.layer)
     else:
         _time_exchange(hooks, moe.dispatcher, layer=block.layer, group=peers(parallel.tp_group))
-    count = _counter(hooks, block)
+    count = None
+    with hooks.counting:
+        count = _counter(hooks, block)
     top_k = getattr(block.module, "topk", None)
     if top_k is None:
         hooks.missing(f"{type(block.module).__name__}.topk", ["router"])
@@ -74,8 +76,9 @@ def _time_exchange(hooks: Hooks, dispatcher: Any, **details: Any) -> None:
 def _read_choice(hooks: Hooks, count: Callable[[Any], None] | None, choice: Any) -> None:
     if type(choice).__name__ == "BypassedTopKOutput":
         hooks.rec.warn("Routing is fused into the experts' kernel, so `router` is the gate alone.")
-    elif count is not None and hasattr(choice, "topk_ids"):
-        count(choice.topk_ids)
+    elif count is not None and hooks.counting.intact and hasattr(choice, "topk_ids"):
+        with hooks.counting:
+            count(choice.topk_ids)
 
 
 def _counter(hooks: Hooks, block: Block) -> Callable[[Any], None]:

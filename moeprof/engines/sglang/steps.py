@@ -1,5 +1,6 @@
 """SGLang's steps: each batch that the scheduler hands to its outermost worker."""
 
+import os
 from typing import Any
 
 from moeprof.engines.hooks import Hooks, Original
@@ -11,6 +12,10 @@ _KINDS = {"DECODE": "decode", "EXTEND": "prefill", "SPLIT_PREFILL": "prefill", "
 _UNKNOWN_DRAFTER = (
     "With this drafter, `draft` is all that a step does before the target's forward pass, and "
     "`sample` is all that it does afterwards."
+)
+_RAGGED = (
+    "With SGLANG_RAGGED_VERIFY_MODE=compact, the device picks how many drafts are verified, so k "
+    "is unknown. Use `static` to find the cost of a draft token."
 )
 
 
@@ -25,6 +30,13 @@ def read_batch(batch: Any) -> dict[str, Any]:
     return {"kind": kind, "batch": size, "context": round(sum(r.seqlen for r in batch.reqs) / size)}
 
 
+def _trims_drafts(algorithm: Any) -> bool:
+    """Whether a verifying pass can be narrower than `speculative_num_draft_tokens`."""
+    if os.environ.get("SGLANG_RAGGED_VERIFY_MODE") != "compact":
+        return False
+    return not hasattr(algorithm, "supports_ragged_verify") or algorithm.supports_ragged_verify()
+
+
 class StepHooks:
     """Cuts a scheduler's work into steps, and a speculative step into draft, verify and sample."""
 
@@ -32,6 +44,9 @@ class StepHooks:
         self._rec = hooks.rec
         self._fuse = Fuse("recording of SGLang's steps", hooks.rec.warn)
         self._speculating = not scheduler.spec_algorithm.is_none()
+        self._trims_drafts = self._speculating and _trims_drafts(scheduler.spec_algorithm)
+        if self._trims_drafts:
+            self._rec.warn(_RAGGED)
         self._worker = scheduler.draft_worker or scheduler.tp_worker
         self._serving = self._waiting = self._drafts_first = False
         self._span: Any = None
@@ -93,7 +108,8 @@ class StepHooks:
             return False
         fields = read_batch(batch)
         verifies = self._speculating and fields["kind"] == "decode"
-        self._step = self._rec.step(k=0, configured_k=0, speculating=self._speculating, **fields)
+        k = None if verifies and self._trims_drafts else 0
+        self._step = self._rec.step(k=k, configured_k=0, speculating=self._speculating, **fields)
         self._step.begin()
         if verifies and self._drafts_first:
             self._enter("draft")
@@ -131,7 +147,7 @@ class StepHooks:
                 # Read afterwards, since adaptive speculation picks the width within the call.
                 width = getattr(result, "speculative_num_draft_tokens", None)
                 k = (width or self._worker.speculative_num_draft_tokens) - 1
-                step.update(k=k if verifies else 0, configured_k=k)
+                step.update(k=k if verifies and not self._trims_drafts else None, configured_k=k)
             if verifies:
                 setattr(result, _STEP, step)
         finally:

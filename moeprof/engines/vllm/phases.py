@@ -6,12 +6,18 @@ from typing import Any
 
 import torch
 
-from moeprof.engines.hooks import Hooks, Phase, expert_bytes, peers
+from moeprof.engines.hooks import Holders, Hooks, Phase, expert_bytes, peers
 from moeprof.record.discovery import Block, Layout, discover
 
 _GROUPS = "vllm.distributed.parallel_state"
 #: The classes that prepare tokens for the experts without sending them anywhere.
 _LOCAL = ("MoEPrepareAndFinalizeNoDPEP", "BatchedPrepareAndFinalize")
+_EXCHANGE = ("dispatch", "combine")
+#: These phases run inside the span of the experts, but for the router's gate.
+HOLDERS: Holders = {
+    **dict.fromkeys(_EXCHANGE, ("experts", "collective")),
+    "router": ("experts", "other"),
+}
 
 
 def time_phases(hooks: Hooks, worker: Any) -> None:
@@ -93,17 +99,22 @@ def _time_moe(hooks: Hooks, block: Block, *, fused: bool) -> None:
         hooks.missing(f"{type(moe).__name__}.routed_experts", ["router", "experts"])
         return
     hooks.span(moe, "_forward_impl", "experts", layer=block.layer)
-    count = _counter(hooks, block)
-    kernel = getattr(moe.routed_experts.quant_method, "moe_kernel", None)
+    hooks.read(moe, "is_monolithic", lost=["router"])  # or the gate might pass for all of routing
+    count = None
+    with hooks.counting:
+        count = _counter(hooks, block)
+    kernel = hooks.read(moe.routed_experts.quant_method, "moe_kernel", lost=_EXCHANGE)
     if kernel is not None and _communicates(kernel.prepare_finalize):
         _time_exchange(hooks, block, kernel, count)
         count = None  # the router sees this rank's tokens, not those that its experts get
-    elif getattr(moe, "do_naive_dispatch_combine", False):
+    elif hooks.read(moe, "do_naive_dispatch_combine", lost=_EXCHANGE):
         details = {"layer": block.layer, "group": _expert_peers()}
         hooks.span(moe, "_maybe_dispatch", "dispatch", **details)
         hooks.span(moe, "_maybe_combine", "combine", **details)
+    elif hooks.is_lost("dispatch"):
+        count = None  # there may be an exchange
     if not fused:
-        then = count and (lambda chosen: count(chosen[1]))
+        then = _count_output(hooks, count, ids_at=1)
         hooks.span(moe.router, "select_experts", "router", layer=block.layer, then=then)
 
 
@@ -119,9 +130,20 @@ def _time_exchange(
         return
     # Only the all-gather hands back every rank's choices as they were made.
     gathers = "Naive" in type(kernel.prepare_finalize).__name__
-    then = (lambda prepared: count(prepared[3])) if count and gathers else None
+    then = _count_output(hooks, count, ids_at=3) if gathers else None
     hooks.span(kernel.impl, "_prepare", "dispatch", then=then, **details)
     hooks.span(kernel.impl, "_finalize", "combine", **details)
+
+
+def _count_output(
+    hooks: Hooks, count: Callable[[Any], None] | None, *, ids_at: int
+) -> Callable[[Any], None]:
+    def then(output: Any) -> None:
+        if count is not None and hooks.counting.intact:
+            with hooks.counting:
+                count(output[ids_at])
+
+    return then
 
 
 def _communicates(prepare_finalize: object) -> bool:

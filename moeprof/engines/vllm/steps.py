@@ -46,6 +46,8 @@ class StepHooks:
         self._start_k = speculative.num_speculative_tokens if speculative else 0
         if not speculative:
             self._rec.unmeasured("draft", "speculation is off")
+        v1_runner = not hasattr(self._runner, "speculator")
+        self._trims_a_copy = v1_runner and getattr(speculative, "method", None) == "ngram_gpu"
         self._new_run_per_k = new_run_per_k
         self._last_k: int | None = None
         self._step: Any = None
@@ -75,6 +77,8 @@ class StepHooks:
                 self._count_trimmed_drafts()
             else:  # nothing is left to sample
                 self._end(output)
+        if self._step is not None and not self._fuse.intact:
+            self._step.discard()  # its k may not be the one that ran
         return output
 
     def _sample_tokens(self, original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -116,8 +120,12 @@ class StepHooks:
         self._step.begin()
 
     def _count_trimmed_drafts(self) -> None:
-        """With adaptive verification, the V2 runner verifies fewer drafts than were scheduled."""
-        if getattr(self._runner, "adaptive_verification", None) is not None:
+        """ngram_gpu (V1) and adaptive verification (V2) verify fewer drafts than were scheduled."""
+        if self._trims_a_copy:
+            # Only a pipeline's last stage keeps a state.
+            if (state := self._runner.execute_model_state) is not None:
+                self._step.update(drafted=read_schedule(state.scheduler_output)["drafted"])
+        elif getattr(self._runner, "adaptive_verification", None) is not None:
             batch = self._runner.execute_model_state.input_batch
             # Only the device knows how they are shared out, and k is their mean in any case.
             each, extra = divmod(batch.num_draft_tokens, batch.num_reqs)

@@ -1,12 +1,13 @@
 """Giving each vLLM worker a Recorder, from when its model is loaded until it shuts down."""
 
+import re
 import sys
 from types import ModuleType
 from typing import Any
 
 from moeprof.engines import session, settings
 from moeprof.engines.hooks import Hooks, Original
-from moeprof.engines.vllm.phases import time_phases
+from moeprof.engines.vllm.phases import HOLDERS, time_phases
 from moeprof.engines.vllm.steps import StepHooks
 from moeprof.record.faults import Fuse
 from moeprof.record.model_facts import short_name
@@ -36,7 +37,7 @@ def _init(original: Original, worker: Any, *args: Any, **kwargs: Any) -> None:
 
 def attach(rec: Recorder, worker: Any) -> None:
     """Record `worker`, whose model is loaded and whose graphs are yet to be captured."""
-    hooks = Hooks(rec, "vLLM")
+    hooks = Hooks(rec, "vLLM", HOLDERS)
 
     def shutdown(original: Original, *args: Any, **kwargs: Any) -> Any:
         rec.close()  # before the device goes away
@@ -76,7 +77,8 @@ def _server_id(config: Any) -> str | None:
         or parallel.data_parallel_size > max(1, parallel.data_parallel_size_local)
         or parallel.distributed_executor_backend == "external_launcher"
     )
-    return None if apart else str(config.instance_id)
+    # Ray's data-parallel backend adds each replica's rank to the id.
+    return None if apart else re.sub(r"(_dp\d+)+$", "", str(config.instance_id))
 
 
 def _describe(rec: Recorder, config: Any) -> None:
