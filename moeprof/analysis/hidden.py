@@ -9,9 +9,8 @@ import numpy as np
 
 from moeprof.analysis.cells import place
 from moeprof.analysis.study import Study
-from moeprof.analysis.told_apart import MODEL_PHASES
 from moeprof.analysis.words import counted, listing, where
-from moeprof.core.phases import DECODE, KINDS, PHASE_INDEX, PHASES
+from moeprof.core.phases import DECODE, KINDS, MODEL_PHASES, PHASE_INDEX, PHASES
 
 _CAUSES = ", as when compiled code runs outside a CUDA graph or a graph has no twin"
 

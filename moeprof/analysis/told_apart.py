@@ -8,11 +8,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from moeprof.core.phases import PHASE_INDEX, PHASES
+from moeprof.core.phases import MODEL_PHASES, PHASE_INDEX, PHASES
 from moeprof.core.steps import Bools, Floats, Ints
-
-#: The phases that every forward pass has, and that a graph or a compiler may hide.
-MODEL_PHASES = ("attention", "router", "experts")
 
 #: A set of phases is a number with a bit for each. `other` has none, since it is never hidden.
 _BITS = np.array([(phase != "other") << index for index, phase in enumerate(PHASES)], np.uint16)

@@ -14,8 +14,8 @@ from moeprof.analysis.results import KernelShare, Layers, Phases
 from moeprof.analysis.shares import as_unsampled, phase_shares
 from moeprof.analysis.stats import Groups, known, ratio
 from moeprof.analysis.table import STALL_FACTOR, settings, share_steps, whole_numbers
-from moeprof.analysis.told_apart import MODEL_PHASES, fullest, hides_any
-from moeprof.core.phases import DECODE, KINDS, PHASES
+from moeprof.analysis.told_apart import fullest, hides_any
+from moeprof.core.phases import DECODE, KINDS, MODEL_PHASES, PHASES
 from moeprof.core.profile import Track
 from moeprof.core.steps import Bools, Floats, Steps
 

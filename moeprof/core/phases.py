@@ -16,6 +16,8 @@ PHASE_INDEX = {phase: index for index, phase in enumerate(PHASES)}
 
 #: The target's forward pass. `verify` is these and `sample`, where k > 0.
 FORWARD_PHASES = PHASES[PHASE_INDEX["attention"] : PHASE_INDEX["other"] + 1]
+#: The phases that every forward pass has, and that a graph or a compiler may hide.
+MODEL_PHASES = ("attention", "router", "experts")
 COMMUNICATION_PHASES = ("dispatch", "combine", "collective")
 
 KINDS = ("decode", "prefill", "mixed", "unknown")

@@ -4,8 +4,8 @@ import glob
 import hashlib
 import itertools
 import os
+import re
 import shutil
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,30 +13,36 @@ from moeprof.core.trace_format import part_name
 
 
 def link_into(folder: Path, trace: Path, world_size: int | None = None) -> Path | None:
-    """Returns the link, or None if none is needed. Give `world_size` for the trace of a rank."""
+    """Returns the link, or None if none is needed. A name that is taken goes in a subfolder.
+
+    Give `world_size` for the trace of a rank.
+    """
     trace = trace.resolve()
     if not trace.is_file() or trace.is_relative_to(folder.resolve()):
         return None
-    for link in _places(folder, trace, world_size):
+    # The name is kept, since it is what tells which ranks belong together.
+    for place in itertools.chain([folder], (folder / str(n) for n in itertools.count(2))):
         with suppress(FileExistsError):
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(trace)
-            return link
+            place.mkdir(parents=True, exist_ok=True)
+            if world_size is None or _claim(place, trace, world_size):
+                (link := place / trace.name).symlink_to(trace)
+                return link
     raise AssertionError("unreachable")
 
 
-def _places(folder: Path, trace: Path, world_size: int | None) -> Iterator[Path]:
-    """Ranks are of one run only within a folder, so theirs can't depend on which names are free."""
-    if world_size is None:
-        yield folder / trace.name
-        yield from (folder / str(n) / trace.name for n in itertools.count(2))
-    else:
-        # The port is the same for ranks that each write in a folder of their own.
-        shared = os.environ.get("MASTER_PORT") or trace.parent
-        digest = hashlib.blake2s(os.fsencode(shared), digest_size=3).hexdigest()
-        folder /= f"{world_size}-ranks-{digest}"
-        yield folder / trace.name
-        yield from (folder / f"{n}-{trace.name}" for n in itertools.count(2))
+def _claim(place: Path, trace: Path, world_size: int) -> bool:
+    """False if another run's ranks have this name there, though this rank's own may be free."""
+    # Ranks that each write in a numbered folder of their own are still one run.
+    shared = os.environ.get("MASTER_PORT") or re.sub(r"\d+", "", str(trace.parent))
+    prefix = f".ranks-{_digest(trace.name.rpartition('.rank')[0])}-"
+    ours = place / (prefix + _digest(f"{world_size} {shared}"))
+    if not any(place.glob(f"{prefix}*")):
+        ours.mkdir(exist_ok=True)
+    return ours.exists()
+
+
+def _digest(text: str) -> str:
+    return hashlib.blake2s(os.fsencode(text), digest_size=4).hexdigest()
 
 
 def replace_with_copy(link: Path) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from moeprof.core.errors import MoeprofError
-from moeprof.core.phases import PHASES
+from moeprof.core.phases import MODEL_PHASES, PHASES
 from moeprof.core.trace_format import StepRecord
 from moeprof.record.ranks import find_rank
 
@@ -67,6 +67,7 @@ class Histograms:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        self._has_split = False
         self._series: dict[str, dict[tuple[str, ...], _Series]] = {
             name: defaultdict(_Series) for name in _FAMILIES
         }
@@ -75,8 +76,12 @@ class Histograms:
         if step.kind != "decode" or step.untimed:
             return
         k = "unknown" if step.k is None else str(step.k) if step.k <= MAX_K else f"over {MAX_K}"
-        # In a step that hid in a graph, the phases that are there say too much.
-        phases_ms = {} if step.opaque else step.phases_ms or {}
+        phases_ms = step.phases_ms or {}
+        split = not phases_ms.keys().isdisjoint(MODEL_PHASES)
+        self._has_split |= split
+        # Where a graph or a compiler hid the model's phases, those that are there say too much.
+        if step.opaque or (self._has_split and not split):
+            phases_ms = {}
         with self._lock:
             self._series[_STEP][(k,)].add(step.step_ms)
             for phase in phases_ms.keys() & PHASES:

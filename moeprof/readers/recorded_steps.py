@@ -8,7 +8,15 @@ from math import nan
 
 import numpy as np
 
-from moeprof.core.phases import DECODE, FORWARD_PHASES, KIND_INDEX, KINDS, PHASE_INDEX, PHASES
+from moeprof.core.phases import (
+    DECODE,
+    FORWARD_PHASES,
+    KIND_INDEX,
+    KINDS,
+    MODEL_PHASES,
+    PHASE_INDEX,
+    PHASES,
+)
 from moeprof.core.profile import Collectives, Segments
 from moeprof.core.steps import Bools, Floats, Steps
 from moeprof.core.trace_format import PhaseEvent, StepEvent, StepRecord
@@ -34,8 +42,7 @@ _COLUMNS = (
 _EXPERT_COLUMNS = ("distinct_experts", "busiest_expert_tokens", "expert_tokens")
 _HIDDEN_IN_A_GRAPH = [PHASE_INDEX[phase] for phase in FORWARD_PHASES if phase != "other"]
 #: Every forward pass has these, so a step that lacks one has it hidden in another phase.
-_MODEL_PHASES = ("attention", "router", "experts")
-_IN_EVERY_PASS = [PHASE_INDEX[phase] for phase in _MODEL_PHASES]
+_IN_EVERY_PASS = [PHASE_INDEX[phase] for phase in MODEL_PHASES]
 #: A step that lacks one of these ran past the hooks. The router may merely be fused.
 _ALWAYS_HOOKED = [PHASE_INDEX["attention"], PHASE_INDEX["experts"]]
 _SPLIT_WIDTH = 3 + len(PHASES)
@@ -135,7 +142,7 @@ class StepCollector:
         for method, duration_ms in (step.attribution_ms or {}).items():
             self.attribution_ms[method] += duration_ms
         if step.layers_ms and step.kind == "decode" and step.k is not None:
-            told = tuple(phase for phase in _MODEL_PHASES if phase in step.layers_ms)
+            told = tuple(phase for phase in MODEL_PHASES if phase in step.layers_ms)
             self._layers[step.k, told].append(step.layers_ms)
         if layers := step.experts:
             distinct = sum(layer.distinct for layer in layers) / len(layers)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from moeprof.core.errors import MoeprofError
+from moeprof.core.phases import MODEL_PHASES
 from moeprof.record import model_facts
 from moeprof.record.calls import visit_calls
 from moeprof.record.discovery import Block, Layout, Modules, discover
@@ -163,7 +164,7 @@ def _explain_gaps(rec: Recorder, model: nn.Module, layout: Layout) -> None:
     """A report shows these reasons for the phases that turn out to have no time."""
     found = {part.phase for part in layout.parts}
     dense = not layout.blocks and model_facts.is_dense(model)
-    for phase in ("attention", "router", "experts"):
+    for phase in MODEL_PHASES:
         if phase in found:
             rec.unmeasured(phase, "the modules ran in no sampled step, or only in compiled code")
         elif dense and phase != "attention":

@@ -46,6 +46,15 @@ def test_each_rank_serves_its_steps_and_phases_by_k(tmp_path, monkeypatch):
     assert set(bound) == {"127.0.0.1"}
 
 
+def test_a_step_that_ran_compiled_outside_a_graph_adds_nothing_to_other():
+    histograms = prometheus.Histograms()
+    for phases_ms in ({"experts": 8.0, "other": 2.0}, {"other": 10.0}):
+        histograms.observe(StepRecord(seq=0, step_ms=10, k=2, phases_ms=phases_ms))
+    samples = [sample for family in histograms.collect() for sample in family.samples]
+    sums_s = {s.labels.get("phase"): s.value for s in samples if s.name.endswith("_sum")}
+    assert sums_s == pytest.approx({None: 0.02, "experts": 0.008, "other": 0.002})
+
+
 def test_labels_are_bounded_whatever_the_steps_say():
     histograms = prometheus.Histograms()
     for k in [None, *range(1000)]:

@@ -111,8 +111,9 @@ def test_a_scripts_own_trace_stays_put_and_lands_in_the_folder_too(cli, script, 
         ("trace.json", "", "a0/2 a1/2 b0/3 b1/3 b2/3 c2/3 c1/3 c0/3"),
         ("{run}/trace.json", "", "a0/2 b0/2 b1/2 a1/2"),
         ("{run}/{rank}/trace.json", "29500", "a0/2 a1/2 b0/3 b1/3 b2/3 c0/3 c1/3 c2/3"),
+        ("{run}/rank{rank}/trace.json", "", "a0/2 a1/2 b0/3 b1/3 b2/3"),
     ],
-    ids=["own folders", "overwritten", "at the same time", "a folder for each rank"],
+    ids=["own folders", "overwritten", "at the same time", "a folder for each rank", "and no port"],
 )
 def test_the_copies_of_a_runs_ranks_stay_together(cli, script, tmp_path, path, port, order):
     name = script(
@@ -131,6 +132,8 @@ def test_the_copies_of_a_runs_ranks_stay_together(cli, script, tmp_path, path, p
         runs.setdefault(track.run, set()).add(word)
     expected = {frozenset(w for w in order.split() if w[0] == word[0]) for word in order.split()}
     assert set(map(frozenset, runs.values())) == expected
+    first = sorted(path.name for path in (tmp_path / "out").glob("*.json"))
+    assert first == ["trace.rank0.json", "trace.rank1.json"]
 
 
 def test_a_killed_script_keeps_its_steps_and_the_signal_is_the_exit_code(start, script, tmp_path):

@@ -3,7 +3,16 @@
 import numpy as np
 import pytest
 
-from tests.ranks.helpers import analyse, lockstep, named, sampled, sampled_by_default, with_steps
+from moeprof.core.phases import PHASE_INDEX
+from tests.ranks.helpers import (
+    WORK_MS,
+    analyse,
+    lockstep,
+    named,
+    sampled,
+    sampled_by_default,
+    with_steps,
+)
 
 STEP = np.arange(1000)
 
@@ -90,3 +99,13 @@ def test_noise_alone_names_nobody(noise):
     for seed, ranks in enumerate([2, 3, 8] * 6):
         tracks = sampled_by_default(lockstep(ranks, 1000, noise=noise, seed=seed))
         assert named(analyse(tracks)) == []
+
+
+def test_steps_that_hide_the_models_phases_do_not_swell_a_ranks_other():
+    hidden, tracks = [PHASE_INDEX["attention"], PHASE_INDEX["experts"]], []
+    for track in lockstep():
+        phases_ms = track.steps.phases_ms.copy()
+        phases_ms[::2, hidden], phases_ms[::2, PHASE_INDEX["other"]] = np.nan, 2 * WORK_MS
+        tracks.append(with_steps(track, phases_ms=phases_ms))
+    for row in analyse(tracks).rows:
+        assert (row.phases_ms["experts"], row.phases_ms["other"]) == (WORK_MS, 0)

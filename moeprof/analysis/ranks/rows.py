@@ -11,6 +11,7 @@ from moeprof.analysis.ranks.layout import Replica, rank_of
 from moeprof.analysis.ranks.matching import Comparison, common_seq, rows_of, usable
 from moeprof.analysis.ranks.result import RankRow
 from moeprof.analysis.ranks.weights import SharedSteps, weighted_mean
+from moeprof.analysis.told_apart import fullest
 from moeprof.core.phases import DECODE, PHASES
 from moeprof.core.steps import Floats
 
@@ -55,7 +56,9 @@ def _with_communication(row: RankRow, comparison: Comparison, member: int) -> Ra
         float(np.average(column[member], weights=weights))
         for column in (comparison.step_ms, comparison.communication_ms, comparison.unsplit_ms)
     )
-    phases = (weighted_mean(column, weights) for column in comparison.phases_ms[member].T)
+    phases_ms = comparison.phases_ms[member]
+    split_weights = weights * fullest(phases_ms)
+    phases = (weighted_mean(column, split_weights) for column in phases_ms.T)
     row = replace(
         row,
         compared_steps=steps,

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from moeprof.core.phases import MODEL_PHASES
 from moeprof.record.collector import Collector
 from moeprof.record.graphs.capture import Capture
 from moeprof.record.graphs.handles import RAW_HANDLE, harmless
@@ -295,5 +296,5 @@ class GraphWatcher:
         sample.hides_phases |= reason != NO_PHASES
         notes = self._tracker.notes
         notes.warn(f"a CUDA graph is timed only as a whole, since {reason}")
-        for phase in ("attention", "router", "experts"):
+        for phase in MODEL_PHASES:
             notes.unmeasured.setdefault(phase, f"it runs in a CUDA graph with no twin: {reason}")
