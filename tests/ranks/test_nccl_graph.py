@@ -107,3 +107,15 @@ def test_a_compiled_all_to_all_in_a_cuda_graph_is_dispatch_and_combine(nccl, tmp
     assert not np.nansum(found_ms.pop("collective"))
     assert all((ms > 0).all() and len(ms) == shape.layers for ms in found_ms.values())
     assert found_ms["dispatch"] == pytest.approx(found_ms["combine"], rel=0.5)
+
+
+def test_the_wait_for_an_eager_calls_future_is_timed(nccl, tmp_path):
+    tokens = torch.randn(TOKENS, HIDDEN, device="cuda", dtype=torch.bfloat16)
+    received = torch.empty_like(tokens)
+    with Recorder(tmp_path / "trace.json", sample_every=1) as rec:
+        for _ in range(3):
+            with rec.step(k=0, batch=1):
+                with rec.span("moe"):
+                    future = dist.all_to_all_single(received, tokens, async_op=True).get_future()
+                assert torch.equal(future.wait()[0], tokens)
+    assert last_calls(rec.path) == [("dispatch", CALL_BYTES), ("dispatch", 0)]
