@@ -1,17 +1,23 @@
-"""Two real `vllm serve` on one GPU, one of them under `moeprof run`, given requests in turn.
+"""Real `vllm serve` processes on one GPU, half under `moeprof run`, given requests in turn.
 
-    python -m benchmarks.vllm_overhead qwen3-30b   # 2 x 61 GB. Further words go to vllm serve.
+    python -m benchmarks.vllm_overhead qwen3-30b --experts 16   # 8 x 13 GB
 
-The weights are vLLM's dummy ones. The figure is the mean, over rounds, of a request's time against
-the other server's, with a 95% t interval. Two processes differ in more than moeprof, and the
-interval doesn't cover that. The recorded server's report follows.
+Further words go to vllm serve, whose weights are its dummy ones. With no drafts, a step reads as
+many bytes of 16 experts as of 128. Each figure has a 95% t interval:
+
+- Between servers, it counts everything, and its interval covers how much equal processes differ.
+- Within the recorded servers, it is against requests whose steps bypass moeprof. That is sharper,
+  but leaves out the background threads and the hooks that have no step to time.
 """
 
 import argparse
+import json
+import os
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -23,66 +29,103 @@ from benchmarks import rig
 from tests.engines.vllm_server import free_port, save_byte_tokenizer, serving
 
 MOEPROF = [sys.executable, "-m", "moeprof"]
-#: So short that a request is all decoding.
 PROMPT = [1]
 #: Enough short requests to get past the first samples of each new shape.
 WARM_UPS = 30
+MEASURES = ("to the first token", "between tokens")
 
 
 def serve_command(model, port, extra):
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, "--port", port]
     command += ["--host", "127.0.0.1", "--load-format", "dummy", "--dtype", "bfloat16"]
     command += ["--max-model-len", 1024, "--max-num-seqs", 2, "--max-num-batched-tokens", 1024]
-    command += ["--kv-cache-memory-bytes", 1 << 29, "--gpu-memory-utilization", 0.1]
+    command += ["--kv-cache-memory-bytes", 1 << 28, "--gpu-memory-utilization", 0.02]
+    command += ["--worker-extension-cls", "benchmarks.vllm_bypass.Bypass"]
     return [str(word) for word in (*command, *extra)]
 
 
 def request_ms(client, port, tokens):
+    """The time to the first token, and the mean time between those after it."""
     body = {"prompt": PROMPT, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+    body |= {"stream": True}
+    body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
     began_s = time.perf_counter()
-    client.post(f"http://127.0.0.1:{port}/v1/completions", json=body).raise_for_status()
-    return 1000 * (time.perf_counter() - began_s)
+    with client.stream("POST", f"http://127.0.0.1:{port}/v1/completions", json=body) as reply:
+        lines = reply.raise_for_status().iter_lines()
+        chunks = [(time.perf_counter(), line) for line in lines if '"finish_reason"' in line]
+    (first_s, first), (last_s, _) = chunks[0], chunks[-1]
+    later = tokens - json.loads(first.removeprefix("data:"))["usage"]["completion_tokens"]
+    return 1000 * (first_s - began_s), 1000 * (last_s - first_s) / max(1, later)
 
 
-def compare(ports, rounds, tokens):
-    times_ms = {port: [] for port in ports}
+def measure(alone, recorded, rounds, tokens):
+    """For each arm, times in ms by server, round and measure."""
+    arms = {"alone": alone, "recorded": recorded, "bypassed": recorded}
+    times_ms = {arm: np.zeros((len(alone), rounds, len(MEASURES))) for arm in arms}
+    turns = [(arm, at) for arm in arms for at in range(len(alone))]
+    shuffle = np.random.default_rng(0).permutation
     with httpx.Client(trust_env=False, timeout=600) as client:
-        for port in ports * WARM_UPS:
+        for port in (alone + recorded) * WARM_UPS:
             request_ms(client, port, 4)
         for number in range(rounds):
-            for port in ports[:: -1 if number % 2 else 1]:
-                times_ms[port].append(request_ms(client, port, tokens))
-            alone_ms, recorded_ms = (times_ms[port][-1] for port in ports)
-            print(f"round {number}: {alone_ms:.1f} ms alone, {recorded_ms:.1f} ms", flush=True)
-    alone_ms, recorded_ms = (np.array(times_ms[port]) for port in ports)
-    percents = 100 * (recorded_ms / alone_ms - 1)
-    mean, margin = percents.mean(), stats.sem(percents) * stats.t.ppf(0.975, rounds - 1)
-    print(f"vLLM alone: {alone_ms.mean() / tokens:.3f} ms a token, {rounds} rounds of {tokens}")
-    print(f"under moeprof run: {mean:+.3f}%  [{mean - margin:+.3f}, {mean + margin:+.3f}]")
+            for arm, at in (turns[turn] for turn in shuffle(len(turns))):
+                port = arms[arm][at]
+                call = {"method": "bypass_moeprof", "args": [arm]}
+                client.post(f"http://127.0.0.1:{port}/collective_rpc", json=call).raise_for_status()
+                times_ms[arm][at, number] = request_ms(client, port, tokens)
+            latest = {arm: ms[:, number].round(4).tolist() for arm, ms in times_ms.items()}
+            print(f"round {number}: {json.dumps(latest)}", flush=True)
+    return times_ms
+
+
+def summarise(times_ms):
+    for at, name in enumerate(MEASURES):
+        alone, recorded, bypassed = (ms[..., at] for ms in times_ms.values())
+        print(f"Time {name}: {alone.mean():.4f} ms alone, by server {alone.mean(axis=1).round(4)}")
+        tests = {
+            "between servers": stats.ttest_ind(recorded.mean(axis=1), alone.mean(axis=1)),
+            "within servers": stats.ttest_rel(recorded.ravel(), bypassed.ravel()),
+        }
+        for how, test in tests.items():
+            low, high = 100 * np.array(test.confidence_interval()) / alone.mean()
+            print(f"  under moeprof run, {how}: {(low + high) / 2:+.3f}% [{low:+.3f}, {high:+.3f}]")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=rig.SHAPES)
-    parser.add_argument("--rounds", type=int, default=20)
-    parser.add_argument("--tokens", type=int, default=256)
-    parser.add_argument("--output", type=Path, help="where to keep the trace and the logs")
+    parser.add_argument("--experts", type=int, help="fewer than the shape's, so the servers fit")
+    parser.add_argument("--pairs", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=16)
+    parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--output", type=Path, help="where to keep the traces and the logs")
     arguments, extra = parser.parse_known_args()
+    os.environ["VLLM_SERVER_DEV_MODE"] = "1"  # for /collective_rpc
     with tempfile.TemporaryDirectory() as temporary:
         work = arguments.output or Path(temporary)
-        model, traces, ports = work / "random-qwen3-moe", work / "out", [free_port(), free_port()]
+        model = work / "random-qwen3-moe"
         config = rig.configure(rig.SHAPES[arguments.shape])
         config.architectures = ["Qwen3MoeForCausalLM"]
+        config.num_experts = arguments.experts or config.num_experts
         config.save_pretrained(model)
         save_byte_tokenizer(model)
-        launchers = [[], [*MOEPROF, "run", "--output", str(traces), "--no-report", "--"]]
+        alone, recorded = ([free_port() for _ in range(arguments.pairs)] for _ in range(2))
+
+        def server(port):
+            command = serve_command(model, port, extra)
+            if port in recorded:
+                options = ["--output", str(work / str(port)), "--no-report"]
+                command = [*MOEPROF, "run", *options, "--", *command]
+            return serving(command, port, work / f"{port}.log")
+
+        with server(free_port()):
+            print("Compiled: every server now loads the same kernels.", flush=True)
         with ExitStack() as running:
-            # One after the other, so that both run the kernels that the first has compiled.
-            for launcher, port in zip(launchers, ports, strict=True):
-                command = [*launcher, *serve_command(model, port, extra)]
-                running.enter_context(serving(command, port, work / f"{port}.log"))
-            compare(ports, arguments.rounds, arguments.tokens)
-        subprocess.run([*MOEPROF, "report", traces], check=True)
+            with ThreadPoolExecutor(2 * arguments.pairs) as pool:
+                list(pool.map(running.enter_context, map(server, alone + recorded)))
+            summarise(measure(alone, recorded, arguments.rounds, arguments.tokens))
+            sys.stdout.flush()
+        subprocess.run([*MOEPROF, "report", work / str(recorded[0])], check=True)
 
 
 if __name__ == "__main__":
