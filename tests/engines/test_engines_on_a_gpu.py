@@ -72,7 +72,9 @@ def sglang_with_a_draft_model(drafter):
         "speculative_eagle_topk": 1,
         "speculative_num_draft_tokens": K + 1,
     }
-    return options, {"SGLANG_HOST_IP": "127.0.0.1"}
+    # Its Rust cache misreads the tensors of a torch other than the one that it was built for.
+    cache = {"SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND": "python"}
+    return options, {"SGLANG_HOST_IP": "127.0.0.1", **cache}
 
 
 IN_PIECES = (vllm_in_piecewise_graphs, vllm_in_breakable_graphs)
