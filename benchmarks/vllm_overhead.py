@@ -7,7 +7,7 @@ many bytes of 16 experts as of 128. Each figure has a 95% t interval:
 
 - Between servers, it counts everything, and its interval covers how much equal processes differ.
 - Within the recorded servers, it is against requests whose steps bypass moeprof. That is sharper,
-  but leaves out the background threads and the hooks that have no step to time.
+  but leaves out NVML and the hooks that have no step to time.
 """
 
 import argparse
@@ -16,21 +16,21 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
-import httpx
 import numpy as np
 from scipy import stats
 
 from benchmarks import rig
+from moeprof.bench.endpoint import Endpoint, parse_url, read_body
+from moeprof.bench.stream import stream_reply
 from tests.engines.vllm_server import free_port, save_byte_tokenizer, serving
 
 MOEPROF = [sys.executable, "-m", "moeprof"]
 PROMPT = [1]
-#: Enough short requests to get past the first samples of each new shape.
+#: Enough short requests to get past decoding's first samples. Prefill is still sampled often.
 WARM_UPS = 30
 MEASURES = ("to the first token", "between tokens")
 
@@ -44,18 +44,26 @@ def serve_command(model, port, extra):
     return [str(word) for word in (*command, *extra)]
 
 
-def request_ms(client, port, tokens):
+def connect(port):
+    return closing(Endpoint(parse_url(f"127.0.0.1:{port}"), timeout_s=600, key=None))
+
+
+def switch(server, arm):
+    call = json.dumps({"method": "bypass_moeprof", "args": [arm]}).encode()
+    with server.open(f"{server.address.root}/collective_rpc", call) as response:
+        read_body(response)  # which leaves the connection open for the timed request
+
+
+def request_ms(server, tokens):
     """The time to the first token, and the mean time between those after it."""
     body = {"prompt": PROMPT, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
     body |= {"stream": True}
     body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
-    began_s = time.perf_counter()
-    with client.stream("POST", f"http://127.0.0.1:{port}/v1/completions", json=body) as reply:
-        lines = reply.raise_for_status().iter_lines()
-        chunks = [(time.perf_counter(), line) for line in lines if '"finish_reason"' in line]
-    (first_s, first), (last_s, _) = chunks[0], chunks[-1]
-    later = tokens - json.loads(first.removeprefix("data:"))["usage"]["completion_tokens"]
-    return 1000 * (first_s - began_s), 1000 * (last_s - first_s) / max(1, later)
+    url = f"{server.address.base}/completions"
+    reply = stream_reply(server, url, json.dumps(body).encode(), tokens)
+    first_s, last_s = reply.chunks_s[0], reply.chunks_s[-1]
+    later = tokens - (reply.first_chunk_tokens or 1)
+    return 1000 * (first_s - reply.sent_s), 1000 * (last_s - first_s) / max(1, later)
 
 
 def measure(alone, recorded, rounds, tokens):
@@ -64,17 +72,14 @@ def measure(alone, recorded, rounds, tokens):
     times_ms = {arm: np.zeros((len(alone), rounds, len(MEASURES))) for arm in arms}
     turns = [(arm, at) for arm in arms for at in range(len(alone))]
     shuffle = np.random.default_rng(0).permutation
-    with httpx.Client(trust_env=False, timeout=600) as client:
-        for port in (alone + recorded) * WARM_UPS:
-            request_ms(client, port, 4)
-        for number in range(rounds):
-            for arm, at in (turns[turn] for turn in shuffle(len(turns))):
-                port = arms[arm][at]
-                call = {"method": "bypass_moeprof", "args": [arm]}
-                client.post(f"http://127.0.0.1:{port}/collective_rpc", json=call).raise_for_status()
-                times_ms[arm][at, number] = request_ms(client, port, tokens)
-            latest = {arm: ms[:, number].round(4).tolist() for arm, ms in times_ms.items()}
-            print(f"round {number}: {json.dumps(latest)}", flush=True)
+    for server in (alone + recorded) * WARM_UPS:
+        request_ms(server, 4)
+    for number in range(rounds):
+        for arm, at in (turns[turn] for turn in shuffle(len(turns))):
+            switch(arms[arm][at], arm)
+            times_ms[arm][at, number] = request_ms(arms[arm][at], tokens)
+        latest = {arm: ms[:, number].round(4).tolist() for arm, ms in times_ms.items()}
+        print(f"round {number}: {json.dumps(latest)}", flush=True)
     return times_ms
 
 
@@ -123,7 +128,10 @@ def main():
         with ExitStack() as running:
             with ThreadPoolExecutor(2 * arguments.pairs) as pool:
                 list(pool.map(running.enter_context, map(server, alone + recorded)))
-            summarise(measure(alone, recorded, arguments.rounds, arguments.tokens))
+            sides = [
+                [running.enter_context(connect(p)) for p in side] for side in (alone, recorded)
+            ]
+            summarise(measure(*sides, arguments.rounds, arguments.tokens))
             sys.stdout.flush()
         subprocess.run([*MOEPROF, "report", work / str(recorded[0])], check=True)
 
