@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import astuple
 from typing import Any
@@ -14,7 +14,7 @@ from moeprof.record.arena import Arena, device_shortage
 from moeprof.record.cuda_clock import raw_stream
 from moeprof.record.graphs import ptx
 from moeprof.record.graphs.demangle import demangle
-from moeprof.record.graphs.splice import Edge, Frontier, Node, Topology
+from moeprof.record.graphs.splice import ONCE_STARTED, PLAIN, Edge, EdgeKind, Frontier, Node
 
 #: For the twins' stamps and for their copies of ids: on the device, where each twin has its own,
 #: and on the host, where each replay has its own until it has been read.
@@ -23,10 +23,15 @@ STAMPS_BYTES, DEVICE_IDS_BYTES, HOST_IDS_BYTES = 1 << 20, 23 << 20, 2 << 20
 _NODE = cu.CUgraphNodeType
 _KERNEL = _NODE.CU_GRAPH_NODE_TYPE_KERNEL
 _COPY_NAMES = {_NODE.CU_GRAPH_NODE_TYPE_MEMCPY: "Memcpy", _NODE.CU_GRAPH_NODE_TYPE_MEMSET: "Memset"}
-# An edge's source port and type. Over a programmatic edge (type 1) the target is launched early:
-# when the source says so (port 1), or once all its blocks have started (port 2).
-_PLAIN, _ONCE_STARTED = (0, 0), (2, 1)
-_EDGE_KINDS = (_PLAIN, (1, 1), _ONCE_STARTED, (2, 0))
+
+
+class _EdgeData(ctypes.Structure):
+    """CUgraphEdgeData, as cuda.h has it."""
+
+    _fields_ = (
+        *((name, ctypes.c_ubyte) for name in ("from_port", "to_port", "type")),
+        ("reserved", ctypes.c_ubyte * 5),
+    )
 
 
 class DriverError(RuntimeError):
@@ -36,7 +41,7 @@ class DriverError(RuntimeError):
 def _call(name: str, *arguments: Any) -> Any:
     """The call's results: one value, or a list of them. In CUDA 12 edge data needs a _v2 call."""
     function = getattr(cu, name)
-    if "Dependencies" in name or "Edges" in name or "CaptureInfo" in name:
+    if "Dependencies" in name or "CaptureInfo" in name:
         function = getattr(cu, f"{name}_v3", None) or getattr(cu, f"{name}_v2", function)
     status, *results = function(*arguments)
     if status != cu.CUresult.CUDA_SUCCESS:
@@ -44,7 +49,7 @@ def _call(name: str, *arguments: Any) -> Any:
     return results[0] if len(results) == 1 else results
 
 
-def _edge_data(kind: tuple[int, int]) -> list[Any]:
+def _edge_data(kind: EdgeKind) -> list[Any]:
     data = cu.CUgraphEdgeData()
     data.from_port, data.type = kind
     return [data]
@@ -126,13 +131,29 @@ class Driver:
 
     # Reading and editing a clone
 
-    def topology(self, graph: int) -> Topology:
+    def nodes(self, graph: int) -> list[Node]:
         handle = cu.CUgraph(graph)
-        nodes, _ = _call("cuGraphGetNodes", handle, _call("cuGraphGetNodes", handle)[-1])
-        edges = _call("cuGraphGetEdges", handle)[-1]
-        sources, targets, *_ = _call("cuGraphGetEdges", handle, edges) if edges else ((), ())
-        pairs = zip(map(int, sources), map(int, targets), strict=True)
-        return Topology(map(int, nodes), pairs)
+        return [
+            *map(int, _call("cuGraphGetNodes", handle, _call("cuGraphGetNodes", handle)[-1])[0])
+        ]
+
+    def edges(self, graph: int) -> dict[Edge, EdgeKind]:
+        """Straight from the driver, since the kinds that cuda-bindings gives are not reliable."""
+        get, count = ctypes.CDLL("libcuda.so.1").cuGraphGetEdges_v2, ctypes.c_size_t()
+
+        def fill(*arrays: Any) -> None:
+            if status := get(ctypes.c_void_p(graph), *arrays, ctypes.byref(count)):
+                raise DriverError(f"cuGraphGetEdges gave {cu.CUresult(status).name}")
+
+        fill(None, None, None)
+        sources, targets = ((ctypes.c_void_p * count.value)() for _ in range(2))
+        kinds = (_EdgeData * count.value)()
+        if count.value:
+            fill(sources, targets, kinds)
+        return {
+            (source, target): (kind.from_port, kind.type)
+            for source, target, kind in zip(sources, targets, kinds, strict=True)
+        }
 
     def name(self, node: Node) -> str | None:
         """As a profiler shows it, or None for a node that does no work on the device."""
@@ -158,6 +179,8 @@ class Driver:
         address: int,
         ids: ptx.ExpertIds | None = None,
         copy_address: int = 0,
+        *,
+        kinds: Mapping[Node, EdgeKind] | None = None,
     ) -> Node:
         """A node that writes the time to `address`, and any `ids` to `copy_address`."""
         if ids is None:
@@ -168,23 +191,17 @@ class Driver:
             stamp = self._add_kernel(graph, "copy", ptx.COPY_THREADS, (values, types))
         for node in after:
             early = self._early_launch and len(after) == 1 and _kind(node) == _KERNEL
-            self.add_edge(graph, (node, stamp), _ONCE_STARTED if early else _PLAIN)
+            usual = ONCE_STARTED if early else PLAIN
+            self.add_edge(graph, (node, stamp), (kinds or {}).get(node, usual))
         return stamp
 
-    def add_edge(self, graph: int, edge: Edge, kind: tuple[int, int] = _PLAIN) -> None:
+    def add_edge(self, graph: int, edge: Edge, kind: EdgeKind = PLAIN) -> None:
         ends = _nodes(edge[:1]), _nodes(edge[1:])
         _call("cuGraphAddDependencies", cu.CUgraph(graph), *ends, _edge_data(kind), 1)
 
-    def remove_edge(self, graph: int, edge: Edge) -> None:
-        """Each kind is tried in turn. Success doesn't show that the edge was of that kind."""
+    def remove_edge(self, graph: int, edge: Edge, kind: EdgeKind) -> None:
         ends = _nodes(edge[:1]), _nodes(edge[1:])
-        for kind in _EDGE_KINDS:
-            try:
-                _call("cuGraphRemoveDependencies", cu.CUgraph(graph), *ends, _edge_data(kind), 1)
-            except DriverError:
-                continue
-            return
-        raise DriverError("an edge of an unknown kind can't be removed")
+        _call("cuGraphRemoveDependencies", cu.CUgraph(graph), *ends, _edge_data(kind), 1)
 
     def destroy_graph(self, graph: int) -> None:
         _call("cuGraphDestroy", cu.CUgraph(graph))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
@@ -13,6 +13,10 @@ Edge = tuple[Node, Node]
 #: A place in a graph: the nodes that have just finished there. Empty at the very start.
 Frontier = frozenset[Node]
 START: Frontier = frozenset()
+#: An edge's source port and type. Over a programmatic edge (type 1) the target is launched early:
+#: when the source says so (port 1), or once all its blocks have started (port 2).
+EdgeKind = tuple[int, int]
+PLAIN, ON_TRIGGER, ONCE_STARTED = (0, 0), (1, 1), (2, 1)
 
 
 class Topology:
@@ -96,6 +100,22 @@ class Splice:
     removed: set[Edge]
     #: For each frontier, the nodes that wait for its stamp.
     followers: dict[Frontier, set[Node]]
+
+    def kinds_round(
+        self, frontier: Frontier, kinds: Mapping[Edge, EdgeKind]
+    ) -> tuple[dict[Node, EdgeKind], dict[Node, EdgeKind]]:
+        """The kinds of the edges into a stamp, where they matter, and of those out of it.
+
+        `kinds` are those of the graph's edges. A kernel that was launched early still is, so its
+        start-up overlaps the kernel before it. The stamp is launched when that kernel would have
+        been, and it straight after. It waits on the device for the stamp, which waits for the rest.
+        """
+        own = {
+            target: {source: kinds[source, target] for source in frontier}
+            for target in sorted(self.followers[frontier])
+        }
+        into = next((each for each in own.values() if any(k[1] for k in each.values())), {})
+        return into, {t: ON_TRIGGER if into and own[t] == into else PLAIN for t in own}
 
 
 def plan(topology: Topology, frontiers: Iterable[Frontier]) -> Splice:

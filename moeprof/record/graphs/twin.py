@@ -15,7 +15,7 @@ from moeprof.record.graphs.capture import Blueprint, Routed
 from moeprof.record.graphs.named_spans import spans_from_names
 from moeprof.record.graphs.ptx import COPY_WORDS, ID_BYTES, STAMP_WORDS, WORD_BYTES
 from moeprof.record.graphs.side_streams import without_overlap
-from moeprof.record.graphs.splice import START, Frontier, plan
+from moeprof.record.graphs.splice import START, Frontier, Topology, plan
 from moeprof.record.intervals import Interval
 from moeprof.record.spans import Span
 
@@ -38,7 +38,8 @@ class Twin:
 
     def __init__(self, driver: Driver, blueprint: Blueprint) -> None:
         self.driver = driver
-        topology = driver.topology(blueprint.clone)
+        kinds = driver.edges(blueprint.clone)
+        topology = Topology(driver.nodes(blueprint.clone), kinds)
         spans = without_overlap(topology, blueprint.spans)
         spans = spans + spans_from_names(topology, spans, driver.name)
         if all(span.template.phase is None for span in spans) and not blueprint.counts:
@@ -97,18 +98,19 @@ class Twin:
         graph = blueprint.clone
         splice = plan(topology, word_of)
         for edge in splice.removed:
-            driver.remove_edge(graph, edge)
+            driver.remove_edge(graph, edge, kinds[edge])
         sizes_bytes = (ID_BYTES * each.ids.total for each in routed)
         targets = itertools.accumulate(sizes_bytes, initial=self.ids_address or 0)
         copies = {at: [(each.ids, next(targets)) for each in there] for at, there in counts.items()}
         for frontier, word in word_of.items():
             after = frontier or self._add_yardstick(graph)
+            into, out_of = splice.kinds_round(frontier, kinds)
             for number, (ids, target) in enumerate(copies.get(frontier, [(None, 0)])):
                 at = address + (word + number * COPY_WORDS) * WORD_BYTES
-                stamp = driver.add_stamp(graph, after, at, ids, target)
+                stamp = driver.add_stamp(graph, after, at, ids, target, kinds=into)
                 after = frozenset([stamp])
-            for node in sorted(splice.followers[frontier]):
-                driver.add_edge(graph, (stamp, node))
+            for node, kind in out_of.items():
+                driver.add_edge(graph, (stamp, node), kind)
 
     def _add_yardstick(self, graph: int) -> Frontier:
         frontier = START

@@ -9,7 +9,7 @@ import torch
 
 from moeprof.record.arena import Arena
 from moeprof.record.graphs.ptx import COPY_WORDS, ExpertIds
-from moeprof.record.graphs.splice import Topology
+from moeprof.record.graphs.splice import PLAIN, Topology
 
 STAMP_NS = 1000
 PAUSE_NS = 2700
@@ -27,6 +27,8 @@ class Kernel:
     copy_address: int = 0
     #: The seed and the offset that it draws with.
     state: list[torch.Tensor] | None = None
+    #: What it takes longer unless it is launched early, over programmatic edges.
+    start_up_ns: int = 0
 
 
 class Generator:
@@ -73,9 +75,10 @@ class FakeDevice:
 
     # What a server does
 
-    def kernel(self, name, duration_ms):
-        kernel = Kernel(name, round(duration_ms * 1e6))
-        self.tips = frozenset([self._add(self.capturing, kernel, self.tips)])
+    def kernel(self, name, duration_ms, overlap_ms=0):
+        kernel = Kernel(name, round(duration_ms * 1e6), start_up_ns=round(overlap_ms * 1e6))
+        kinds = dict.fromkeys(self.tips, (1, 1) if overlap_ms else PLAIN)
+        self.tips = frozenset([self._add(self.capturing, kernel, self.tips, kinds)])
 
     def draw(self, generator):
         """As in torch, a replay fills in the generator's state, and then moves it on."""
@@ -87,7 +90,7 @@ class FakeDevice:
         class Graph:
             def capture_begin(self):
                 self.handle = device.capturing = next(device._handles)
-                device.graphs[self.handle], device.tips = ({}, set()), frozenset()
+                device.graphs[self.handle], device.tips = ({}, {}), frozenset()
 
             def capture_end(self):
                 device.capturing = None
@@ -115,7 +118,8 @@ class FakeDevice:
         for node in topology.launch_order():
             start_ns = max((ends_ns[n] for n in topology.before[node]), default=self.now_ns)
             kernel = kernels[node]
-            ends_ns[node] = start_ns + kernel.duration_ns
+            late = any(edges[source, node] == PLAIN for source in topology.before[node])
+            ends_ns[node] = start_ns + kernel.duration_ns + late * kernel.start_up_ns
             if kernel.state is not None:
                 words = (ctypes.c_int64.from_address(held.data_ptr()) for held in kernel.state)
                 self.drawn.append(tuple(word.value for word in words))
@@ -157,12 +161,15 @@ class FakeDevice:
         clone = next(self._handles)
         self.graphs[clone] = (
             {moved[node]: kernel for node, kernel in kernels.items()},
-            {(moved[a], moved[b]) for a, b in edges},
+            {(moved[a], moved[b]): kind for (a, b), kind in edges.items()},
         )
         return clone, len(kernels), {node: moved[node] for node in nodes}
 
-    def topology(self, graph):
-        return Topology(*self.graphs[graph])
+    def nodes(self, graph):
+        return list(self.graphs[graph][0])
+
+    def edges(self, graph):
+        return dict(self.graphs[graph][1])
 
     def name(self, node):
         return next(kernels[node].name for kernels, _ in self.graphs.values() if node in kernels)
@@ -170,15 +177,15 @@ class FakeDevice:
     def add_pause(self, graph, after):
         return self._add(graph, Kernel("", PAUSE_NS), [after])
 
-    def add_stamp(self, graph, after, address, ids=None, copy_address=0):
+    def add_stamp(self, graph, after, address, ids=None, copy_address=0, kinds=None):
         duration_ns = STAMP_NS if ids is None else STAMP_NS + COUNT_NS
-        return self._add(graph, Kernel("", duration_ns, address, ids, copy_address), after)
+        return self._add(graph, Kernel("", duration_ns, address, ids, copy_address), after, kinds)
 
-    def add_edge(self, graph, edge):
-        self.graphs[graph][1].add(edge)
+    def add_edge(self, graph, edge, kind=PLAIN):
+        self.graphs[graph][1][edge] = kind
 
-    def remove_edge(self, graph, edge):
-        self.graphs[graph][1].remove(edge)
+    def remove_edge(self, graph, edge, kind):
+        assert self.graphs[graph][1].pop(edge) == kind
 
     def destroy_graph(self, graph):
         del self.graphs[graph]
@@ -203,8 +210,8 @@ class FakeDevice:
     def destroy_executable(self, executable):
         del self.executables[executable]
 
-    def _add(self, graph, kernel, after):
+    def _add(self, graph, kernel, after, kinds=None):
         kernels, edges = self.graphs[graph]
         kernels[node := next(self._handles)] = kernel
-        edges.update((source, node) for source in after)
+        edges.update({(source, node): (kinds or {}).get(source, PLAIN) for source in after})
         return node

@@ -6,10 +6,13 @@ import sys
 from types import SimpleNamespace as Space
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import moeprof
 from moeprof.core.phases import PHASE_INDEX
 from moeprof.engines.vllm.micro_batches import follow_micro_batches
+from moeprof.record.graphs import splice
 from moeprof.record.hooks.methods import Hooks
 from moeprof.record.step import Step
 from tests.engines.test_b200_paths import Turns, run_in_halves
@@ -118,8 +121,10 @@ def test_time_in_forward_that_nothing_placed_is_unattributed(rec):
         ("vllm_moe_b200_tp8_eager_prefill", {"collective": 2.12 + 0.022}),  # and an all-gather
     ],
 )
-def test_a_real_traces_kernels_get_their_phases(rec, shared_data, name, expected):
-    """Each takes the time by which it outlasted the kernels before it."""
+def test_a_real_traces_kernels_keep_their_overlap_and_their_phases(
+    rec, shared_data, name, expected
+):
+    """A kernel that began before the last had ended was launched over a programmatic edge."""
     trace = json.loads(gzip.decompress((shared_data / "traces" / f"{name}.json.gz").read_bytes()))
     work = [e for e in trace["traceEvents"] if e.get("cat") in ("kernel", "gpu_memcpy")]
 
@@ -127,11 +132,24 @@ def test_a_real_traces_kernels_get_their_phases(rec, shared_data, name, expected
         busy_until_us = 0
         for event in sorted(work, key=lambda event: event["ts"]):
             overlap_us = min(max(busy_until_us - event["ts"], 0), event["dur"])
-            rec.gpu.kernel(event["name"], (event["dur"] - overlap_us) / 1000)
+            rec.gpu.kernel(event["name"], (event["dur"] - overlap_us) / 1000, overlap_us / 1000)
             busy_until_us = max(busy_until_us, event["ts"] + event["dur"])
 
     replay(rec, launch)
     assert phases_of(rec, *expected) == pytest.approx(expected, abs=0.006)
+
+
+@given(data=st.data())
+def test_no_kernel_is_launched_earlier_than_its_own_edges_allow(data):
+    pairs = [(source, target) for source in (0, 1) for target in (2, 3, 4)]
+    any_kind = st.sampled_from([splice.PLAIN, (1, 1), splice.ONCE_STARTED, (2, 0)])
+    kinds = {pair: data.draw(any_kind) for pair in pairs}
+    frontier = frozenset(data.draw(st.sets(st.sampled_from([0, 1]), min_size=1)))
+    plan = splice.plan(splice.Topology(range(5), pairs), [frontier])
+    into, out_of = plan.kinds_round(frontier, kinds)
+    assert out_of.keys() == {2, 3, 4}
+    for target, kind in out_of.items():
+        assert kind == splice.PLAIN or into == {node: kinds[node, target] for node in frontier}
 
 
 def test_a_capture_notes_the_spans_of_micro_batches_on_their_own_threads(rec, monkeypatch):
