@@ -12,6 +12,8 @@ FIRST_SAMPLES = 12
 STEADY_SHARE = 1 / 3
 #: Step times come from unsampled steps, so no budget samples more than this.
 MAX_PROBABILITY = 0.5
+#: A batch size with no sample in this many steps is new again, so that later stretches have phases.
+STALE_STEPS = 100_000
 MAX_SHAPES = 4096
 LEAST_PATIENCE_S, PATIENCE_STEPS = 0.02, 1.5
 _LONGEST_FIRST_GAP = 3
@@ -23,7 +25,7 @@ Key = tuple[Hashable, ...]
 class Shape:
     """The steps of one kind, k, batch size and band of context."""
 
-    __slots__ = ("free", "group", "owed", "patience_s", "probability", "since_sample")
+    __slots__ = ("free", "group", "owed", "patience_s", "probability", "since_sample", "stale_at")
 
     def __init__(self, group: Key, probability: float) -> None:
         #: What it shares with the shapes that differ in context alone.
@@ -31,6 +33,8 @@ class Shape:
         self.owed = FIRST_SAMPLES
         self.probability = probability
         self.since_sample = _LONGEST_FIRST_GAP
+        #: The step at which to ask whether its group's last sample is too old.
+        self.stale_at = 0
         #: Its spans don't disturb a step's time, so every step is sampled that the budget allows.
         self.free = False
         #: One of its steps is late after this long, and the watchdog then looks at it.
@@ -55,9 +59,13 @@ class Sampler:
         self.shapes: dict[Key, Shape] = {}
         #: The latest step's draw, from 0 to 1.
         self.draw = 0.0
+        #: How many there have been.
+        self.steps = 0
         self._budget = budget
         self._next_draw = random.Random(0).random
         self._samples: Counter[Key] = Counter()
+        #: The step of each group's last sample.
+        self._sampled_at: dict[Key, int] = {}
 
     def shape(self, key: Key) -> Shape:
         if key not in self.shapes and len(self.shapes) >= MAX_SHAPES:
@@ -69,6 +77,9 @@ class Sampler:
     def choose(self, shape: Shape) -> bool:
         """Whether to sample this step. Call it once for every step."""
         self.draw = draw = self._next_draw()
+        self.steps += 1
+        if self.steps > shape.stale_at:
+            self._renew(shape)
         if not (shape.owed or shape.free or draw < shape.probability):
             return False
         appetite = 1.0 if self.every else self._budget.appetite(self._samples[shape.group])
@@ -103,7 +114,14 @@ class Sampler:
                 assumed.owed = assumed.owed or 1
                 self._samples[assumed.group] = self._samples[actual.group]
 
+    def _renew(self, shape: Shape) -> None:
+        shape.stale_at = self.steps + STALE_STEPS
+        if self.enabled and self.steps - self._sampled_at.get(shape.group, 0) > STALE_STEPS:
+            shape.owed, self._samples[shape.group] = shape.owed or 1, 0
+
     def _count(self, shape: Shape, samples: int) -> None:
+        if samples > 0:
+            self._sampled_at[shape.group], shape.stale_at = self.steps, self.steps + STALE_STEPS
         shape.owed = min(max(shape.owed - samples, 0), FIRST_SAMPLES)
         self._samples[shape.group] = min(
             max(self._samples[shape.group] + samples, 0), FIRST_SAMPLES

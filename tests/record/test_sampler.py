@@ -58,6 +58,15 @@ def test_new_batch_sizes_get_samples_at_once_long_after_the_start():
     assert {later[number] for number in server.run(later)} == set(range(40, 48))
 
 
+def test_batch_sizes_that_come_back_much_later_get_samples_at_once():
+    server, sizes = Server(), range(40, 48)
+    server.run([size for size in sizes for _ in range(140)])
+    server.run([1] * 10 * STEPS_A_MINUTE)
+    server.cost_ms = 10
+    later = [size for size in sizes for _ in range(140)]
+    assert {later[number] for number in server.run(later)} == set(sizes)
+
+
 def test_a_rare_shape_gets_samples_and_keeps_unsampled_steps():
     batches = [2 if number % 500 == 7 else 1 for number in range(5000)]
     rare = [number for number in Server(cost_ms=0.2).run(batches) if batches[number] == 2]
