@@ -39,7 +39,8 @@ BACKLOG_STEPS = 8192
 #: About what reading a sample back takes for each span. The budget is corrected afterwards.
 _READING_MS_PER_SPAN = 0.015
 #: Asking whether the device has caught up takes time, so the answer is kept for this many steps.
-_PACE_STEPS = 8
+#: The host takes a few steps to get ahead again after a prompt, and each of those asks.
+_PACE_STEPS, _AFTER_PROMPT_STEPS = 8, 3
 #: A configured k must have held this long for its change to be an event, not an interleaved sweep.
 _SETTLED_STEPS = 3
 # Bands of context, a little narrower than a report's, so that each of its cells has samples.
@@ -95,6 +96,7 @@ class Tracker:
         self._sequence = itertools.count()
         self._previous: Step | None = None
         self._on_device = False
+        self._ask_until_seq = 0
         self._configured_k: float | None = None
         self._configured_k_since = 0
 
@@ -187,7 +189,7 @@ class Tracker:
             plain = step.from_engine and self._on_device and step.kind == "decode"
             if not plain or step.sample or step.ranges or step.relabelled or self.captures:
                 self._finish(step)
-            if self._on_device and (not step.seq % _PACE_STEPS or step.kind != "decode"):
+            if self._on_device and (not step.seq % _PACE_STEPS or step.seq <= self._ask_until_seq):
                 self.paced = bool(self.captures) or self.clock.ready(step.start)  # type: ignore[union-attr]
             step.paced = self.paced
             if step.configured_k is not self._configured_k and not step.discarded:
@@ -263,6 +265,8 @@ class Tracker:
 
     def _finish(self, step: Step) -> None:
         clock: Any = self.clock
+        if step.kind != "decode":
+            self._ask_until_seq = step.seq + _AFTER_PROMPT_STEPS
         if self.captures:  # a mark made now would become part of the graph
             step.discarded = True
         if not step.discarded:
