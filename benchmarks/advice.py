@@ -88,14 +88,16 @@ def simulated(seeds):
 
 
 def real(folder):
+    """The traffic's second run is the one judged, since the other servers are warm by then too."""
     results = json.loads((folder / "results.json").read_text())
+    played = results["mixed_again"]
     since, until = (
-        datetime.fromtimestamp(results["mixed"][name], timezone.utc).isoformat()
+        datetime.fromtimestamp(played[name], timezone.utc).isoformat()
         for name in ("began_unix_s", "ended_unix_s")
     )
     advice = moeprof.load(folder / "production" / "trace", since=since, until=until).advise()
     print(advice)
-    seen = {advice.baseline[0].k: results["mixed"]["result"], **results.get("other_traffic", {})}
+    seen = {advice.baseline[0].k: played["result"], **results.get("other_traffic", {})}
     truth_ms = {
         int(k): np.mean([np.ptp(r["chunks_ms"]) / (r["output_tokens"] - 1) for r in requests])
         for k, requests in seen.items()

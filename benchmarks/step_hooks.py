@@ -11,6 +11,7 @@ code the processor's caches are colder: `python -m benchmarks.engine` gives that
 import statistics
 import tempfile
 import time
+import timeit
 from types import SimpleNamespace as Space
 
 import torch
@@ -106,18 +107,34 @@ def launcher(on_gpu):
     return launch
 
 
-def step_us(step):
+def step_us(step, rec):
     began_s = time.thread_time()
     for _ in range(STEPS):
         step()
     spent_us = 1e6 * (time.thread_time() - began_s) / STEPS
-    time.sleep(0.03)  # the device catches up, and the collector gives events back
+    # These steps come far faster than a server's, whose events are given back in time for reuse.
+    time.sleep(0.01)
+    rec._collector.catch_up()
     return spent_us
+
+
+def bare_event_us():
+    """What no recorder can do without: one event among the launches of each step."""
+    launch, event, stream = launcher(True), torch.cuda.Event(True), torch.cuda.current_stream()
+
+    def spent_us(step):
+        torch.cuda.synchronize()
+        return 1e6 * timeit.timeit(step, timer=time.thread_time, number=STEPS) / STEPS
+
+    return statistics.median(
+        spent_us(lambda: (event.record(stream), launch())) - spent_us(lambda: (launch(),))
+        for _ in range(ROUNDS)
+    )
 
 
 def main():
     on_gpu = torch.cuda.is_available()
-    print("with CUDA events" if on_gpu else "with the host's clock")
+    print(f"one CUDA event alone: {bare_event_us():.1f} µs" if on_gpu else "with the host's clock")
     for name, make in (("vLLM", vllm_step), ("SGLang", sglang_step)):
         for batch in (1, 256):
             alone = make(None, batch, launcher(on_gpu))
@@ -128,7 +145,7 @@ def main():
                 ) as rec,
             ):
                 recorded = make(rec, batch, launcher(on_gpu))
-                added_us = [step_us(recorded) - step_us(alone) for _ in range(ROUNDS)]
+                added_us = [step_us(recorded, rec) - step_us(alone, rec) for _ in range(ROUNDS)]
                 rec.close()
                 assert len(moeprof.load(rec.path).tracks[0].steps) == STEPS * ROUNDS
             low, middle, high = statistics.quantiles(added_us, n=4)

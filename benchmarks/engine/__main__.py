@@ -1,6 +1,6 @@
 """What moeprof costs inside real vLLM on a GPU, and whether its answers are right.
 
-    python -m benchmarks.engine qwen3 results/   # or kimi or granite; needs an 80 GB GPU
+    python -m benchmarks.engine qwen3 results/   # or kimi or mixtral; needs an 80 GB GPU
     python -m benchmarks.engine qwen3 results/ --summarise-only
 
 Ten servers of one model start side by side, and take turns on the GPU. Six give the cost: three run
@@ -21,12 +21,12 @@ from benchmarks.engine.servers import Server, mixed_traffic, save_model
 
 #: The parts that can be left out.
 PARTS = (
-    *("stalls", "later", "steady", "cost", "other_k", "other_traffic"),
+    *("mixed_again", "steady", "stalls", "later", "cost", "same_k", "other_k", "other_traffic"),
     *("sampled", "cupti", "profilers", "routed_ids"),
 )
 OTHER_K = (0, 1, 6)
 #: Of the cache that a token takes in the Qwen3 shape.
-CACHE_SHARE = {"kimi": 0.62, "granite": 0.6}
+CACHE_SHARE = {"kimi": 0.62, "mixtral": 0.68}
 
 
 class Run:
@@ -71,7 +71,8 @@ class Run:
 
         for name, work in production.parts(large, scale):
             keep(name, work)
-        keep("cells", lambda: [row for s in (large, *others) for row in other_k.measure(s, scale)])
+        keep("same_k", lambda: other_k.measure(large, scale))
+        keep("other_k", lambda: [row for s in others for row in other_k.measure(s, scale)])
         keep("cost", lambda: cost.measure(small, rounds))
         keep("memory_mb", lambda: [{"recorded": s.recorded, **s.memory_mb()} for s in small])
         traffic = mixed_traffic(40 * scale, 10 * scale)
@@ -88,7 +89,7 @@ class Run:
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shape", choices=("qwen3", "kimi", "granite", "tiny"))
+    parser.add_argument("shape", choices=("qwen3", "kimi", "mixtral", "tiny"))
     parser.add_argument("folder", type=Path)
     parser.add_argument("--servers", type=int, default=6)
     parser.add_argument("--rounds", type=int, default=2)

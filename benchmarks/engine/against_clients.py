@@ -17,7 +17,7 @@ EXPECTED = {
     "freeze": ("descheduled", ""),
     "preempt": ("preemption", ""),
 }
-UNDISTURBED = ("straight_after", "steady", "later")
+UNDISTURBED = ("straight_after", "mixed_again", "steady", "later")
 #: A stall's step may begin this long before the stall is planted, or after.
 NEAR_S = 0.15
 

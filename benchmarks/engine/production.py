@@ -13,7 +13,7 @@ IN_THE_WORKER = (
 )
 FROM_OUTSIDE = ("freeze", "preempt")
 STALLS_OF_EACH, STALL_EVERY_S = 6, 0.7
-#: Sizes that the mixed traffic before them doesn't reach.
+#: Sizes that the mixed traffic before them seldom reaches.
 LATER_BATCHES = (26, 28, 30, 32)
 
 
@@ -27,8 +27,10 @@ def parts(server, scale):
 
         return name, timed
 
+    traffic = mixed_traffic(40 * scale, 10 * scale)
+
     def mixed():
-        seen = server.play(mixed_traffic(40 * scale, 10 * scale))
+        seen = server.play(traffic)
         time.sleep(1)  # for the last steps to be written
         shutil.copytree(server.folder / "trace", server.folder / "mixed")
         return seen
@@ -40,10 +42,11 @@ def parts(server, scale):
     yield part("mixed", mixed)
     # Another process's use of the GPU can end a slowdown of the driver's, so this comes first.
     yield part("straight_after", lambda: [cost.burst(server, size) for size in cost.BATCHES])
-    yield part("stalls", lambda: _with_stalls(server, round(STALLS_OF_EACH * scale)))
-    yield part("later", later)
+    yield part("mixed_again", lambda: server.play(traffic))
     steady = [(n * 2, 200, round(1600 * scale)) for n in range(round(6 * scale))]
     yield part("steady", lambda: server.play(steady))
+    yield part("later", later)
+    yield part("stalls", lambda: _with_stalls(server, round(STALLS_OF_EACH * scale)))
 
 
 def measure_hooks(server):

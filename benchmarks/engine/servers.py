@@ -41,7 +41,7 @@ def acceptance(k):
 def save_model(folder, shape):
     """48 layers, top 8 of 128. "kimi" has latent attention, a shared expert and a dense layer.
 
-    "granite" has 28 wider layers, and picks 4 of 40 larger experts. "tiny" is for trying the
+    "mixtral" has 32 wider layers, and picks 2 of 8 far larger experts. "tiny" is for trying the
     benchmark on a CPU, where it drafts n-grams.
     """
     import tokenizers
@@ -61,12 +61,13 @@ def save_model(folder, shape):
         config.update({"topk_group": 1, "first_k_dense_replace": 1, "intermediate_size": 8192})
         config.update({"topk_method": "noaux_tc", "scoring_func": "sigmoid"})
         config.architectures = ["DeepseekV3ForCausalLM"]
-    elif shape == "granite":
-        common |= {"hidden_size": 3072}
-        grouped = {"num_attention_heads": 24, "num_key_value_heads": 4, "head_dim": 128}
-        config = transformers.GraniteMoeConfig(**common, **grouped, num_hidden_layers=28)
-        config.update({"num_local_experts": min(experts, 40), "num_experts_per_tok": 4})
-        config.update({"intermediate_size": 3 * expert_width, "attention_multiplier": 128**-0.5})
+    elif (
+        shape == "mixtral"
+    ):  # as Granite, whose layers are Mixtral's and can have an EAGLE3 drafter
+        common, experts = common | {"hidden_size": 4096}, 8
+        config = transformers.GraniteMoeConfig(**common, **grouped, num_hidden_layers=32)
+        config.update({"num_local_experts": experts, "num_experts_per_tok": 2})
+        config.update({"intermediate_size": 2048, "attention_multiplier": 128**-0.5})
         config.architectures = ["GraniteMoeForCausalLM"]
         config.tie_word_embeddings = True
     else:

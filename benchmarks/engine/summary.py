@@ -10,12 +10,14 @@ from benchmarks.engine import against_clients, against_cupti, cost, other_k
 from tests.record.helpers import events, step_records, table_rows
 
 CHARGED = ("marks_ns", "samples_ns", "twins_ns")
+#: The parts in which the benchmark plants nothing, and samples as the defaults do.
+ORDINARY = ("mixed", "straight_after", "mixed_again", "steady", "later")
 
 
 def summarise(folder):
     results = json.loads((folder / "results.json").read_text())
-    if "cells" in results:
-        other_k.write(folder / "other_k.csv", results["cells"])
+    for name in filter(results.get, ("same_k", "other_k")):
+        other_k.write(folder / f"{name}.csv", results[name])
     if results.get("cost"):
         cost.summarise(results["cost"] + results.get("profilers", []))
         _memory(results["memory_mb"])
@@ -78,9 +80,15 @@ def _own_account(trace, results):
     steps_ns = np.cumsum([row["step_ns"] for row in table_rows(trace, "steps")])
     served_ns = steps_ns[np.cumsum([length for length in lengths if length]) - 1]
     at_unix_s = _opened_unix_s(trace) + np.array([row["host_ns"] for row in rows]) / 1e9
-    for name in filter(results.__contains__, ("mixed", "later", "steady")):
-        part = results[name]
-        chosen = (part["began_unix_s"] <= at_unix_s) & (at_unix_s <= part["ended_unix_s"])
+    within = {
+        name: (results[name]["began_unix_s"] <= at_unix_s)
+        & (at_unix_s <= results[name]["ended_unix_s"])
+        for name in filter(results.__contains__, ORDINARY)
+    }
+    ordinary = np.any([chosen for name, chosen in within.items() if name != "later"], axis=0)
+    within["the first minute"] = ordinary & (served_ns <= 60e9)
+    within["after the first minute"] = ordinary & (served_ns > 60e9)
+    for name, chosen in within.items():
         if (total_ns := np.diff(served_ns, prepend=0)[chosen].sum()) > 0:
             ours = [row for row, counts in zip(rows, chosen, strict=True) if counts]
             parts_ms = {c: sum(row[c] for row in ours) / 1e6 for c in (*CHARGED, "overlapped_ns")}
@@ -103,7 +111,7 @@ def _coverage(steps, name, part):
 def _lengthening(steps, results):
     """Decode steps against their neighbours, and mixed steps against those like them."""
     records, over_ms = steps.records, []
-    for name in ("mixed", "straight_after", "steady", "later"):
+    for name in ORDINARY:
         for row in steps.rows(results[name]) if name in results else ():
             near = records[max(row - 4, 0) : row + 5]
             alike = {(step.kind, step.batch, step.waits) for step in near} == {

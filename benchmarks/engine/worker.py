@@ -82,6 +82,7 @@ class Extension(Profiling, RoutedIds):
         """SIMULATES an hour of steps in moeprof's account, which then has its long-run savings."""
         (rec,) = sys.modules["moeprof.record.recorder"]._open_recorders
         rec.tracker.budget.earn(3_600_000, 0, 0)
+        rec.tracker.sampler.steps += 3600 * 100
 
     @_remote
     def count_clones(self):
