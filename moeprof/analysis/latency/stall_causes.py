@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 import numpy as np
 
@@ -72,12 +73,12 @@ class StallFinder:
             yield row, Stall(unix_s, length_ms, cause, detail, self._ranks[index].rank, excess_ms)
 
     def _interrupted_ms(self, seq: Ints) -> Floats:
-        """How long each step was seen to compile or to collect garbage, on any one rank."""
+        """How long each step was seen to be held up by a known cause, on any one rank."""
         found_ms = np.zeros(len(seq))
         rows = np.searchsorted(seq, [*self._evidence]).clip(max=len(seq) - 1).tolist()
         for row, (number, ranks) in zip(rows, self._evidence.items(), strict=True):
-            for own in ranks.values() if seq[row] == number else ():
-                own_ms = sum(seen.duration_ms for seen in own if seen.cause in _PRECEDENCE[0])
+            for own, causes in product(ranks.values() if seq[row] == number else (), _PRECEDENCE):
+                own_ms = sum(seen.duration_ms for seen in own if seen.cause in causes)
                 found_ms[row] = max(found_ms[row], own_ms)
         return found_ms
 

@@ -125,9 +125,10 @@ def test_the_filler_steps_of_an_idle_replica_never_stall():
     assert report_of(around(*fillers)).stalls == ()
 
 
-@pytest.mark.parametrize(("compiled_ms", "expected"), [(900, [("compile", "kernel")]), (100, [])])
-def test_a_step_with_no_likes_stalls_if_it_was_seen_to_compile_for_most_of_its_time(
-    compiled_ms, expected
+@pytest.mark.parametrize("cause", ["compile", "gc", "descheduled", "profiler"])
+@pytest.mark.parametrize(("held_ms", "stalls"), [(900, True), (100, False)])
+def test_a_step_with_no_likes_stalls_if_it_was_seen_held_up_for_most_of_its_time(
+    cause, held_ms, stalls
 ):
-    lone = step(1000, "mixed", prefill_tokens=500, seen=[("compile", "kernel", compiled_ms)])
-    assert causes(report_of(around(lone))) == expected
+    lone = step(1000, "mixed", prefill_tokens=500, seen=[(cause, "detail", held_ms)])
+    assert causes(report_of(around(lone))) == [(cause, "detail")] * stalls
