@@ -151,8 +151,14 @@ NAMES = {
         "aiter::mla_a16w8_qh16_m16x4_n16x1_coex0_mask1_ps",
         "void (anonymous namespace)::paged_attention_ll4mi_QKV_mfma16_kernel<>()",
         "_fwd_grouped_kernel_stage1",
+        "_verify_prefix_stage1",
+        "_verify_combine_stage2",
     ],
-    "router": ["void vllm::moe::topkGating<8, 128>()", "void aiter::grouped_topk_kernel<float>()"],
+    "router": [
+        "void vllm::moe::topkGating<8, 128>()",
+        "void aiter::grouped_topk_kernel<float>()",
+        "void sglang::moe::route_warp::route_warp_kernel<128u, 8u>(Params)",
+    ],
     "experts": [
         "void finalizeMoeRoutingKernel<__nv_bfloat16, true>()",
         "void marlin_moe_wna16::Marlin<__half, 128>()",
