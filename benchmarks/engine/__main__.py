@@ -74,6 +74,7 @@ class Run:
         keep("same_k", lambda: other_k.measure(large, scale))
         keep("other_k", lambda: [row for s in others for row in other_k.measure(s, scale)])
         keep("cost", lambda: cost.measure(small, rounds))
+        keep("has_moeprof", lambda: [(s.recorded, s.call("has_moeprof")) for s in small])
         keep("memory_mb", lambda: [{"recorded": s.recorded, **s.memory_mb()} for s in small])
         traffic = mixed_traffic(40 * scale, 10 * scale)
         keep("other_traffic", lambda: {server.k: server.play(traffic) for server in others})

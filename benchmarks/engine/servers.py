@@ -27,6 +27,7 @@ K, VOCABULARY = 3, 151_936
 CHANCES = (0.78, 0.74, 0.70, 0.68, 0.66, 0.65, 0.64, 0.63)
 SETTINGS = ENVIRONMENT | {
     "VLLM_SERVER_DEV_MODE": "1",  # for /collective_rpc
+    "VLLM_PLUGINS": "",  # or a control would import moeprof's entry point
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_USE_DEEP_GEMM": "0",
     "VLLM_LOG_STATS_INTERVAL": "10",

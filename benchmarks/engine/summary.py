@@ -19,6 +19,7 @@ def summarise(folder):
     for name in filter(results.get, ("same_k", "other_k")):
         other_k.write(folder / f"{name}.csv", results[name])
     if results.get("cost"):
+        assert all(recorded == loaded for recorded, loaded in results["has_moeprof"])
         cost.summarise(results["cost"] + results.get("profilers", []))
         _memory(results["memory_mb"])
     trace = folder / "production" / "trace"

@@ -61,6 +61,10 @@ class Extension(Profiling, RoutedIds):
         return steps
 
     @_remote
+    def has_moeprof(self):
+        return "moeprof" in sys.modules
+
+    @_remote
     def free_gib(self):
         return torch.cuda.mem_get_info()[0] / 2**30 if torch.cuda.is_available() else None
 
