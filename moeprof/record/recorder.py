@@ -206,6 +206,7 @@ class Recorder(Probe):
             return
         self._closed = True
         _open_recorders.discard(self)
+        self.tracker.wait()  # or the last step would end only after the work below
         while self._closers:
             with self.tracker.notes.fuse("a part of closing"):
                 self._closers.pop()()
