@@ -50,6 +50,19 @@ def read_power(table: StepTable) -> Power:
     return power
 
 
+def throttling_shares(power: Power, table: StepTable) -> tuple[float, float]:
+    """On the worst device: the throttled share of the decode time, and that of its clock lost."""
+    if not power.throttled.any():
+        return 0.0, 0.0
+    step_ms = np.nan_to_num(table.steps.step_ms)
+    all_ms = np.maximum(np.bincount(table.track, step_ms), 1e-9)
+    throttled, lost = (
+        float((np.bincount(table.track, step_ms * share) / all_ms).max())
+        for share in (power.throttled, power.clock_loss)
+    )
+    return throttled, lost
+
+
 def _add_throttling(power: Power, rows: slice, telemetry: Telemetry, steps: Steps) -> None:
     """A step goes by its nearest reading. A cap that leaves the clock where it was is no harm."""
     clock_mhz, time_ms = telemetry.sm_clock_mhz, telemetry.time_ms

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from moeprof.analysis.cells.measuring import Cells
-from moeprof.analysis.cells.power import Power
+from moeprof.analysis.cells.power import Power, throttling_shares
 from moeprof.analysis.cells.series import Series
 from moeprof.analysis.cells.shares import HOST_PACED_TIME, SplitSteps, sampling_excess
 from moeprof.analysis.cells.step_table import StepTable, given, share_steps
@@ -27,6 +28,9 @@ def check_health(cells: Cells, fitted: Sequence[Series]) -> Iterator[Finding]:
     yield from _stalls(cells.measured)
     for series in fitted:
         yield from _throttled(series, cells.power)
+    share, lost = throttling_shares(cells.power, cells.table)
+    if not fitted and share >= NOTABLE:
+        yield Finding.of("throttled", share=share, lost_share=lost, **_clocks(cells.power))
 
 
 def _stalls(table: StepTable) -> Iterator[Finding]:
@@ -94,13 +98,14 @@ def _throttled(series: Series, power: Power) -> Iterator[Finding]:
     shares = {k: member.throttled_share for k, _, member in series.timed()}
     worst, least = max(shares, key=shares.__getitem__), min(shares, key=shares.__getitem__)
     if shares[worst] >= NOTABLE:
-        slowed, free = power.slowed_mhz, power.free_mhz
-        yield Finding.of(
-            "throttled",
-            **series.where,
-            k=worst,
-            shares={k: shares[k] for k in (worst, least)},
-            reasons=sorted(power.reasons),
-            slowed_mhz=np.quantile(slowed, [0, 0.5, 1]).tolist() if slowed else None,
-            free_mhz=float(np.median(free)) if free else None,
-        )
+        at_ends = {k: shares[k] for k in (worst, least)}
+        yield Finding.of("throttled", **series.where, k=worst, shares=at_ends, **_clocks(power))
+
+
+def _clocks(power: Power) -> dict[str, Any]:
+    slowed, free = power.slowed_mhz, power.free_mhz
+    return {
+        "reasons": sorted(power.reasons),
+        "slowed_mhz": np.quantile(slowed, [0, 0.5, 1]).tolist() if slowed else None,
+        "free_mhz": float(np.median(free)) if free else None,
+    }

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from moeprof.analysis.cells.bands import band_top, same_band, same_context
 from moeprof.analysis.cells.measuring import Cells
+from moeprof.analysis.cells.power import throttling_shares
 from moeprof.analysis.cells.series import Series
 from moeprof.analysis.models.drivers import Drivers, Graphs, Shapes, drafter_kind
 from moeprof.analysis.models.evidence import Evidence, gather
@@ -74,6 +75,8 @@ class CostModel:
     own_error: float
     #: The tokens from which steps were measured to be far slower.
     cliff_tokens: float
+    #: The share of its clock that throttling took. Other work would draw another power.
+    lost_clock: float = 0.0
     host_wait: HostWait | None = None
     gpu_change: GpuChange | None = None
     _estimates: dict[Setting, Estimate] = field(default_factory=dict, init=False)
@@ -126,8 +129,10 @@ class CostModel:
         self, k: ArrayLike, batch: ArrayLike, context: ArrayLike, speculating: ArrayLike = False
     ) -> Floats:
         """The first axis has the draws. Each is one plausible server, the same in every call."""
-        times = self._times(Shapes.of(k, batch, context, speculating), drawn=True)
+        times = self._times(target := Shapes.of(k, batch, context, speculating), drawn=True)
         own = 1 + self.own_error * normal_draws("server")
+        other_k = ~np.isin(target.k, self.ks)
+        own = own * np.exp(self.lost_clock / Z_95 * normal_draws("clock") * other_k)
         total_ms: Floats = own * sum(times.values())
         return total_ms.reshape(DRAWS, *np.broadcast(k, batch, context, speculating).shape)
 
@@ -234,6 +239,8 @@ class CostModel:
             return {"cause": "no_graph", "tokens": round(target.tokens[0]), "most": int(most(k))}
         if k > 0 and not cells.speculating.any():
             return {"cause": "no_drafter"}
+        if self.lost_clock > WIDEST and (k not in ks or self.gpu_change):
+            return {"cause": "throttled", "lost_share": self.lost_clock}
         # In traffic, a change in the machine's pace can pass for a cost of context.
         unsplit = len(ks) == 1 and self.setup.clock in ("cuda", "host") and not self.by_phase
         if unsplit and (k not in ks or self._doublings(target)["context"][0] > 0):
@@ -306,6 +313,7 @@ def fit_cost(cells: Cells, setup: Setup) -> CostModel | None:
         parts=parts,
         posterior=posterior,
         own_error=_own_error(evidence, posterior),
+        lost_clock=throttling_shares(cells.power, cells.table)[1],
         cliff_tokens=min((tokens for tokens in sizes if tokens > smooth), default=np.inf),
     )
     if (evidence.work_ms == evidence.cell_ms).all():

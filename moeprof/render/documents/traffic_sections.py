@@ -75,6 +75,11 @@ def _shares(shares: Sequence[Share]) -> str:
 
 def _most_to_gain(report: Report, traffic: TrafficSummary) -> str | None:
     loss = next((share for share in traffic.itl_by_cause if share.cause != "decode"), None)
+    # A clock that stays low slows every step alike, so it shows in no cause's share.
+    lost = max((finding.numbers.get("lost_share", 0) for finding in report.findings), default=0)
+    if lost > max(NOTABLE, loss.percent / 100 if loss else 0):
+        name, remedy = _CAUSES["throttle"]
+        return f"The most to gain is in {name}: up to {lost:.0%} of a decode step. {remedy}"
     if loss and loss.percent > 100 * NOTABLE:
         name, remedy = _CAUSES[loss.cause]
         prompts = [band for band in traffic.bands if band.kind in ("mixed", "prefill")]
