@@ -43,7 +43,10 @@ def summarise(folder):
         against_cupti.summarise(folder, results["cupti"])
     if "routed_ids" in results:
         print("counts of experts against the ids that vLLM routed:", results["routed_ids"])
-    print("warnings:", moeprof.load(trace).warnings)
+    report = moeprof.load(trace).report()
+    print(
+        "warnings:", report.warnings, *(f.message for f in report.findings if f.kind == "throttled")
+    )
 
 
 class _Steps:
@@ -132,10 +135,11 @@ def _lengthening(steps, results):
         times_ms = steps.period_ms[rows]
         turns = np.diff([int(records[row].sampled or records[row].untimed) for row in rows])
         over_ms = (turns * np.diff(times_ms))[turns != 0]
+        over_ms = over_ms[np.isfinite(over_ms)]  # the recording's last step has no period
         if len(over_ms) > 3:
             median = stats.quantile_test(over_ms).confidence_interval()
             print(
-                f"mixed steps with {tokens} prompt tokens take {np.median(times_ms):.1f} ms.",
+                f"mixed steps with {tokens} prompt tokens take {np.nanmedian(times_ms):.1f} ms.",
                 end=" ",
             )
             print(f"A sample adds {np.median(over_ms):.1f} ({median.low:.1f} to {median.high:.1f})")

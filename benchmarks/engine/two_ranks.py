@@ -8,6 +8,7 @@ serve the same text, the recording must hold as many calls as CUPTI saw, and it 
 
 NCCL refuses two ranks on one device of one host, so each claims a host of its own and they talk
 over loopback. They take turns on the GPU: this tests behaviour, and its times mean little.
+The expert layout needs vLLM's own NCCL wrapper, which turns itself off below NCCL 2.29.7.
 """
 
 import argparse
