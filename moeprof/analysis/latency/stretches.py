@@ -133,11 +133,14 @@ class Stretch:
         """Whether a step's tokens go out only as the mixed step after it ends.
 
         An engine whose GPU never idles launches a step before it sends the last one's tokens. If
-        the host is what a mixed step waits for, launching it takes as long as the step.
+        the host is what a mixed step waits for, launching it takes as long as the step. Where
+        vLLM has several workers, each sends its tokens from another thread, without waiting.
         """
-        steps, split = self.steps, self.steps.split
+        steps, split, setup = self.steps, self.steps.split, self.track.setup
+        workers = (setup.tensor_parallel or 1) * (setup.pipeline_parallel or 1)
+        one_thread = setup.engine == "sglang" or (setup.engine == "vllm" and workers == 1)
         mixed, decode = (steps.take(split & (steps.kind == kind)) for kind in (MIXED, DECODE))
-        if not (len(mixed) and len(decode) and self.track.setup.engine in ("vllm", "sglang")):
+        if not (len(mixed) and len(decode) and one_thread):
             return False
         idle_share = np.median(decode.phases_ms[:, PHASE_INDEX["idle"]] / decode.step_ms)
         return bool(idle_share < _NEVER_IDLE and mixed.host_bound.mean() > HOST_BOUND_SHARE)

@@ -145,12 +145,17 @@ def test_a_prefill_step_holds_up_the_requests_that_go_on_after_it(after, request
     assert itl.max == pytest.approx(55 if held else 5)
 
 
-@pytest.mark.parametrize(("idle_ms", "longest_ms"), [(0, 50), (1, 45)])
-def test_an_engine_that_runs_ahead_sends_tokens_after_a_host_bound_step(idle_ms, longest_ms):
+@pytest.mark.parametrize(
+    ("engine", "workers", "idle_ms", "longest_ms"),
+    [("vllm", 1, 0, 50), ("vllm", 1, 1, 45), ("vllm", 4, 0, 45), ("sglang", 4, 0, 50)],
+)
+def test_an_engine_that_runs_ahead_sends_tokens_after_a_host_bound_step(
+    engine, workers, idle_ms, longest_ms
+):
     steps = ([step()] * 9 + [step(45, "mixed", batch=5, decoding=4)]) * 10 + [step()]
     step_ms = np.array([each["step_ms"] for each in steps])
     split = {"phases_ms": phases(other=step_ms - idle_ms, idle=idle_ms), "host_bound": step_ms > 5}
-    report = report_of(steps, setup=Setup(engine="vllm"), **split)
+    report = report_of(steps, setup=Setup(engine=engine, tensor_parallel=workers), **split)
     assert report.latency.itl_ms.max == pytest.approx(longest_ms)
     assert report.latency.itl_ms.mean == pytest.approx(step_ms.mean())
     assert "Those steps wait for the host" in words(report)
