@@ -52,6 +52,10 @@ class Watched:
         #: The last sampled step that ran it.
         self.used_seq = -1
 
+    @property
+    def form(self) -> tuple[object, ...]:
+        return self.driver, self.nodes, self.twin and self.twin.form
+
 
 class TwinStore:
     """Any thread may call `want` and `retire`. The rest needs the collector's device lock."""
@@ -141,8 +145,9 @@ class TwinStore:
         """Reuse the executable of a graph of the same form, if there is no room for another.
 
         The server can launch nothing while the driver builds one, and an update is far quicker.
+        CUDA doesn't promise to compare the edges' kinds, and a wrong one starts a kernel too soon.
         """
-        alike = [g for g in spare if (g.driver, g.nodes) == (graph.driver, graph.nodes)]
+        alike = [g for g in spare if g.form == graph.form]
         if not (alike and self._overflow(graph.nodes + sum(g.nodes for g in self._ready))):
             return False
         executable = self._give_up_executable(alike[0])

@@ -111,6 +111,10 @@ class Twin:
                 after = frozenset([stamp])
             for node, kind in out_of.items():
                 driver.add_edge(graph, (stamp, node), kind)
+        place = {node: index for index, node in enumerate(driver.nodes(graph))}
+        made = driver.edges(graph).items()
+        #: Equal for twins whose edges have the same ends and kinds.
+        self.form = hash(frozenset((place[a], place[b], kind) for (a, b), kind in made))
 
     def _add_yardstick(self, graph: int) -> Frontier:
         frontier = START

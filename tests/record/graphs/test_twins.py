@@ -257,6 +257,24 @@ def test_a_twin_takes_over_the_executable_of_one_like_it(tmp_path, device, can_u
     assert step_records(rec.path)[-1].phases_ms["experts"] == pytest.approx(1)
 
 
+@pytest.mark.parametrize(("overlap_ms", "updates"), [(0, 1), (0.01, 0)])
+def test_no_twin_takes_over_an_executable_with_other_kinds_of_edges(
+    tmp_path, device, overlap_ms, updates
+):
+    def work(overlap_ms):
+        with rec.span("experts"):
+            device.kernel("first", 1)
+            device.kernel("second", 1, overlap_ms)
+
+    with moeprof.Recorder(tmp_path / "t.json", twin_memory_mb=twin_mb(1.5), sample_every=1) as rec:
+        graph, _last = capture(lambda: work(0)), capture(lambda: work(overlap_ms))
+        device.updates = 0
+        for _ in range(4):
+            run_steps(rec, graph, count=1)
+            collect(rec)
+        assert (device.updates, len(device.executables)) == (updates, 1)
+
+
 def test_a_twin_that_was_asked_for_and_never_used_soon_gives_way(tmp_path, device):
     with moeprof.Recorder(tmp_path / "t.json", twin_memory_mb=twin_mb(1), sample_every=1) as rec:
         rare, usual, _last = (capture_spans(rec, device, experts=ms) for ms in (1, 2, 3))
