@@ -115,9 +115,10 @@ class Sampler:
                 self._samples[assumed.group] = self._samples[actual.group]
 
     def _renew(self, shape: Shape) -> None:
-        shape.stale_at = self.steps + STALE_STEPS
-        if self.enabled and self.steps - self._sampled_at.get(shape.group, 0) > STALE_STEPS:
-            shape.owed, self._samples[shape.group] = shape.owed or 1, 0
+        shape.stale_at = self._sampled_at.get(shape.group, 0) + STALE_STEPS
+        if self.steps > shape.stale_at:
+            shape.stale_at, self._samples[shape.group] = self.steps + STALE_STEPS, 0
+            shape.owed = max(shape.owed, self.enabled)
 
     def _count(self, shape: Shape, samples: int) -> None:
         if samples > 0:
