@@ -11,6 +11,7 @@ import numpy as np
 
 from moeprof.analysis.cells.bands import band_edges, most_context_cost, same_context
 from moeprof.analysis.cells.measuring import Cells, measure_cells
+from moeprof.analysis.cells.power import throttled_overall
 from moeprof.analysis.cells.rates import group_rates
 from moeprof.analysis.cells.series import Measured
 from moeprof.analysis.cells.shares import SplitSteps, incomparable
@@ -219,9 +220,11 @@ def compare(
             f"A and B have no timed cell in common. A has {_cell_names(cells_a)}; B has "
             f"{_cell_names(cells_b)}. --k, --batch and --context state what a file doesn't."
         )
+    for own, measured in ((caveats_a, measured_a), (caveats_b, measured_b)):
+        own += [*measured.set_aside, *throttled_overall(measured.power, measured.table)]
     caveats = [
-        *_of_side("A", [*caveats_a, *measured_a.set_aside], cells_a, cells_b),
-        *_of_side("B", [*caveats_b, *measured_b.set_aside], cells_b, cells_a),
+        *_of_side("A", caveats_a, cells_a, cells_b),
+        *_of_side("B", caveats_b, cells_b, cells_a),
         *_unlike([(cells_a[key].member, cells_b[key].member) for key in shared]),
     ]
     if apart := differences([pool_a.setup, pool_b.setup], stated_only=True):

@@ -18,6 +18,7 @@ from moeprof.analysis.advice.recommend import Question, recommend
 from moeprof.analysis.advice_data import Advised
 from moeprof.analysis.bandwidth import peak_gb_s
 from moeprof.analysis.cells.measuring import Cells, measure_cells
+from moeprof.analysis.cells.power import throttled_overall
 from moeprof.analysis.cells.rates import find_trials
 from moeprof.analysis.cells.series import Series
 from moeprof.analysis.charts.timeline import build_timeline
@@ -143,6 +144,7 @@ def build_advice(profile: Profile, options: Options, question: Question) -> Advi
         return own[0]
     caveats += [*own, *(f for f in found.caveats if (f.kind, f.setup) == ("unjudged", index))]
     caveats += () if recommendation.replay else models.cliffs[:1]
+    caveats += throttled_overall(cells.power, cells.table)
     return Advised(
         **vars(recommendation),
         setup=pool.setup,

@@ -80,6 +80,8 @@ class Telemetry:
     energy_j: Floats
     #: Why the device was slowed at each reading, such as "power cap"; "" if it wasn't.
     throttle: tuple[str, ...]
+    #: The highest clock in the files that were read, whatever stretch of them these rows cover.
+    fastest_mhz: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,16 @@
 """What NVML's readings say about each decode step: its energy, and whether it was throttled."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from moeprof.analysis.cells.step_table import StepTable
+from moeprof.analysis.stats import NOTABLE
 from moeprof.core.phases import DECODE
 from moeprof.core.profile import Telemetry
+from moeprof.core.results import Finding
 from moeprof.core.steps import Bools, Floats, Steps, Timing
 
 #: A clock that stays within this share of its usual speed has not been slowed.
@@ -31,6 +35,15 @@ class Power:
     slowed_mhz: list[float] = field(default_factory=list)
     free_mhz: list[float] = field(default_factory=list)
 
+    def evidence(self) -> dict[str, Any]:
+        """As a finding gives it."""
+        slowed, free = self.slowed_mhz, self.free_mhz
+        return {
+            "reasons": sorted(self.reasons),
+            "slowed_mhz": np.quantile(slowed, [0, 0.5, 1]).tolist() if slowed else None,
+            "free_mhz": float(np.median(free)) if free else None,
+        }
+
 
 def read_power(table: StepTable) -> Power:
     count, steps = len(table.steps), table.steps
@@ -50,32 +63,53 @@ def read_power(table: StepTable) -> Power:
     return power
 
 
-def throttling_shares(power: Power, table: StepTable) -> tuple[float, float]:
-    """On the worst device: the throttled share of the decode time, and that of its clock lost."""
+class Throttling(NamedTuple):
+    """Of one rank, over all its runs."""
+
+    #: The share of its decode time that was throttled, and the share of its clock that that took.
+    share: float = 0.0
+    lost_share: float = 0.0
+    #: None unless there are several.
+    rank: int | None = None
+
+
+def worst_throttling(power: Power, table: StepTable) -> Throttling:
     if not power.throttled.any():
-        return 0.0, 0.0
+        return Throttling()
+    ranks, of_track = np.unique([track.rank or 0 for track in table.tracks], return_inverse=True)
     step_ms = np.nan_to_num(table.steps.step_ms)
-    all_ms = np.maximum(np.bincount(table.track, step_ms), 1e-9)
-    throttled, lost = (
-        float((np.bincount(table.track, step_ms * share) / all_ms).max())
-        for share in (power.throttled, power.clock_loss)
+    all_ms, throttled_ms, lost_ms = (
+        np.bincount(of_track[table.track], step_ms * share)
+        for share in (1, power.throttled, power.clock_loss)
     )
-    return throttled, lost
+    shares, lost = np.array([throttled_ms, lost_ms]) / np.maximum(all_ms, 1e-9)
+    at = np.lexsort((shares, lost))[-1]
+    rank = int(ranks[at]) if len(ranks) > 1 else None
+    return Throttling(float(shares[at]), float(lost[at]), rank)
+
+
+def throttled_overall(power: Power, table: StepTable) -> Iterator[Finding]:
+    if (worst := worst_throttling(power, table)).share >= NOTABLE:
+        yield Finding.of("throttled", **worst._asdict(), **power.evidence())
 
 
 def _add_throttling(power: Power, rows: slice, telemetry: Telemetry, steps: Steps) -> None:
     """A step goes by its nearest reading. A cap that leaves the clock where it was is no harm."""
     clock_mhz, time_ms = telemetry.sm_clock_mhz, telemetry.time_ms
+    fastest_mhz = telemetry.fastest_mhz
     flagged = np.array([bool(reason) for reason in telemetry.throttle], dtype=bool)
     edges_ms = _stretches_ms(steps.start_ms, steps.step_ms).ravel()
     in_steps = np.searchsorted(edges_ms, time_ms, side="right") % 2 == 1
 
     def awake_mhz(readings: Bools) -> Floats:
         """Their clocks, but for idle ones; and only those taken in a step, if any was."""
-        awake = readings & (clock_mhz >= _IDLE_CLOCK * np.nanmax(clock_mhz, initial=0))
+        awake = readings & (clock_mhz >= _IDLE_CLOCK * np.nanmax(clock_mhz, initial=fastest_mhz))
         return np.asarray(clock_mhz[awake & in_steps if (awake & in_steps).any() else awake])
 
     free_mhz, capped_mhz = awake_mhz(~flagged), clock_mhz[flagged & np.isfinite(clock_mhz)]
+    if not len(free_mhz) and fastest_mhz > capped_mhz.max(initial=0):  # outside this stretch
+        free_mhz = np.array([fastest_mhz])
+        power.free_mhz.append(fastest_mhz)
     # What the device reaches under a cap it reaches without one, whatever it showed as it woke.
     usual_mhz = float(np.quantile(capped_mhz, _REACHED)) if len(capped_mhz) else np.nan
     slowed = flagged

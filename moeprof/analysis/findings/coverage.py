@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from moeprof.analysis.cells.measuring import Cells
+from moeprof.analysis.cells.power import worst_throttling
+from moeprof.analysis.models.cost_model import WIDEST
 from moeprof.analysis.stats import ENOUGH, NOTABLE
 from moeprof.core.phases import COVERED_PHASES, DECODE, KINDS, MODEL_PHASES, PHASES
 from moeprof.core.profile import Track
@@ -30,6 +32,7 @@ def why_no_fit(setups: Sequence[Cells]) -> Finding:
         "cliffs": any(cell.cliff for cell in found),
         "suspects": any(cell.suspect for cell in found),
         "unlike_loads": len(ks) > 1,
+        "throttled": any(worst_throttling(c.power, c.table).lost_share > WIDEST for c in setups),
         "few_samples": in_engine and any(ks) and samples < ENOUGH,
         "one_k": True,
     }

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
 from moeprof.analysis.cells.measuring import Cells
-from moeprof.analysis.cells.power import Power, throttling_shares
+from moeprof.analysis.cells.power import Power, throttled_overall
 from moeprof.analysis.cells.series import Series
 from moeprof.analysis.cells.shares import HOST_PACED_TIME, SplitSteps, sampling_excess
 from moeprof.analysis.cells.step_table import StepTable, given, share_steps
@@ -28,9 +27,8 @@ def check_health(cells: Cells, fitted: Sequence[Series]) -> Iterator[Finding]:
     yield from _stalls(cells.measured)
     for series in fitted:
         yield from _throttled(series, cells.power)
-    share, lost = throttling_shares(cells.power, cells.table)
-    if not fitted and share >= NOTABLE:
-        yield Finding.of("throttled", share=share, lost_share=lost, **_clocks(cells.power))
+    if not fitted:
+        yield from throttled_overall(cells.power, cells.table)
 
 
 def _stalls(table: StepTable) -> Iterator[Finding]:
@@ -99,13 +97,4 @@ def _throttled(series: Series, power: Power) -> Iterator[Finding]:
     worst, least = max(shares, key=shares.__getitem__), min(shares, key=shares.__getitem__)
     if shares[worst] >= NOTABLE:
         at_ends = {k: shares[k] for k in (worst, least)}
-        yield Finding.of("throttled", **series.where, k=worst, shares=at_ends, **_clocks(power))
-
-
-def _clocks(power: Power) -> dict[str, Any]:
-    slowed, free = power.slowed_mhz, power.free_mhz
-    return {
-        "reasons": sorted(power.reasons),
-        "slowed_mhz": np.quantile(slowed, [0, 0.5, 1]).tolist() if slowed else None,
-        "free_mhz": float(np.median(free)) if free else None,
-    }
+        yield Finding.of("throttled", **series.where, k=worst, shares=at_ends, **power.evidence())

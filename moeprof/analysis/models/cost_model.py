@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from moeprof.analysis.cells.bands import band_top, same_band, same_context
 from moeprof.analysis.cells.measuring import Cells
-from moeprof.analysis.cells.power import throttling_shares
+from moeprof.analysis.cells.power import worst_throttling
 from moeprof.analysis.cells.series import Series
 from moeprof.analysis.models.drivers import Drivers, Graphs, Shapes, drafter_kind
 from moeprof.analysis.models.evidence import Evidence, gather
@@ -33,7 +33,7 @@ from moeprof.analysis.stats import (
 from moeprof.core.phases import PHASE_INDEX, PHASES
 from moeprof.core.results import Estimate, Finding
 from moeprof.core.setup import Setup
-from moeprof.core.steps import Floats
+from moeprof.core.steps import Bools, Floats
 
 #: Without phases it takes this many cells.
 _FEWEST_CELLS = 4
@@ -131,8 +131,9 @@ class CostModel:
         """The first axis has the draws. Each is one plausible server, the same in every call."""
         times = self._times(target := Shapes.of(k, batch, context, speculating), drawn=True)
         own = 1 + self.own_error * normal_draws("server")
-        other_k = ~np.isin(target.k, self.ks)
-        own = own * np.exp(self.lost_clock / Z_95 * normal_draws("clock") * other_k)
+        if self.lost_clock:
+            doubt = self.lost_clock / Z_95 * self._draws_other_power(target)
+            own = own * np.exp(doubt * normal_draws("clock"))
         total_ms: Floats = own * sum(times.values())
         return total_ms.reshape(DRAWS, *np.broadcast(k, batch, context, speculating).shape)
 
@@ -169,6 +170,11 @@ class CostModel:
             "batch": _outside(graphs.tokens(target), graphs.tokens(cells)),
             "context": context,
         }
+
+    def _draws_other_power(self, target: Shapes) -> Bools:
+        """The steps that lie outside the measured ones in any respect, or run on another GPU."""
+        outside = np.any([*self._doublings(target).values()], axis=0)
+        return np.asarray(outside | bool(self.gpu_change))
 
     def _times(self, target: Shapes, *, drawn: bool) -> dict[str, Floats]:
         """Each phase's time, with a row for each draw, or one row for the best fit."""
@@ -239,7 +245,7 @@ class CostModel:
             return {"cause": "no_graph", "tokens": round(target.tokens[0]), "most": int(most(k))}
         if k > 0 and not cells.speculating.any():
             return {"cause": "no_drafter"}
-        if self.lost_clock > WIDEST and (k not in ks or self.gpu_change):
+        if self.lost_clock > WIDEST and self._draws_other_power(target)[0]:
             return {"cause": "throttled", "lost_share": self.lost_clock}
         # In traffic, a change in the machine's pace can pass for a cost of context.
         unsplit = len(ks) == 1 and self.setup.clock in ("cuda", "host") and not self.by_phase
@@ -313,7 +319,7 @@ def fit_cost(cells: Cells, setup: Setup) -> CostModel | None:
         parts=parts,
         posterior=posterior,
         own_error=_own_error(evidence, posterior),
-        lost_clock=throttling_shares(cells.power, cells.table)[1],
+        lost_clock=worst_throttling(cells.power, cells.table).lost_share,
         cliff_tokens=min((tokens for tokens in sizes if tokens > smooth), default=np.inf),
     )
     if (evidence.work_ms == evidence.cell_ms).all():

@@ -10,6 +10,7 @@ from itertools import product
 import numpy as np
 
 from moeprof.analysis.cells.measuring import measure_cells
+from moeprof.analysis.cells.power import throttled_overall
 from moeprof.analysis.cells.series import Series
 from moeprof.analysis.models.fitting import Models, Options, fit_models
 from moeprof.analysis.models.other_gpu import GpuChange
@@ -79,7 +80,8 @@ def predict(
     """Every combination. Without a batch or context, that of the series with the most samples."""
     (profile,) = without_paths(profile)
     pool, caveats = only_pool(profile, "the input", pool=options.pool)
-    models = fit_models(measure_cells(pool), options)
+    models = fit_models(cells := measure_cells(pool), options)
+    caveats += throttled_overall(cells.power, cells.table)
     if not models.lines and not models.cost_model:
         raise MoeprofError(
             "Predicting needs five steps with their phases, or step times at two k or more at one "

@@ -32,8 +32,8 @@ _REFUSALS = {
     "few_samples": "Too few decode steps were sampled to show a step's phases. Record for "
     "longer, or take more of the recording.",
     "no_drafter": "Only k = 0 was measured. Measure a second k, to show what the drafter costs.",
-    "throttled": "Throttling took {lost_share:.0%} of the GPU's clock, and other work would lose "
-    "another share. Check its power limit and cooling, and record again.",
+    "throttled": "Throttling took {lost_share:.0%} of the GPU's clock, and other work or another "
+    "GPU would lose another share. Check its power limit and cooling, and record again.",
     "no_baseline": "Turning speculation on has a cost that only a run at k = 0 can show.",
     "one_batch": "Only batch {measured} was measured. Measure a second size, or give the model's "
     "--num-experts and --top-k.",

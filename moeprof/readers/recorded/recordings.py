@@ -276,6 +276,7 @@ class Recording:
         return Telemetry(
             time_ms=np.array([event.ts / 1000 for event in events]),
             throttle=tuple(event.args.throttle for event in events),
+            fastest_mhz=max(event.args.sm_clock_mhz or 0.0 for event in self._readings),
             **{
                 name: np.array([getattr(event.args, name) for event in events], dtype=np.float64)
                 for name in names

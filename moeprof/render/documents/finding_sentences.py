@@ -79,8 +79,9 @@ def _throttled(finding: Finding) -> str:
             f"; {median} MHz against {n['free_mhz']:,.0f}" if n["free_mhz"] else f"; {span} MHz"
         )
     if "lost_share" in n:
+        gpu = "The GPU" if finding.rank is None else f"The GPU of rank {finding.rank}"
         lost = f" That took {n['lost_share']:.0%} of its clock." if n["free_mhz"] else ""
-        return f"The GPU was throttled ({evidence}) in {n['share']:.0%} of the decode time.{lost}"
+        return f"{gpu} was throttled ({evidence}) in {n['share']:.0%} of the decode time.{lost}"
     load = at(place(finding.batch, finding.context))
     shares = listing(f"{share:.0%} of the steps at k = {k}" for k, share in n["shares"].items())
     return (

@@ -119,6 +119,8 @@ WHY_NO_FIT = {
     "again.",
     "unlike_loads": "No two k share a setup, batch size and band of context, so there is no fit. "
     "Run them under the same load; --batch and --context state what a file doesn't.",
+    "throttled": "Only k = {k} is timed, and the GPU was throttled too much to predict another k "
+    "or to advise on one.",
     "few_samples": "Only k = {k} is timed, and too few steps have phases to predict another k. "
     "Report on a longer stretch of time.",
     "one_k": "Only k = {k} is timed, so there is no fit. Run k = {first} and k = {second} too, and "

@@ -84,11 +84,11 @@ def sentence(finding: Finding) -> str:
     if finding.message:
         return finding.message
     if finding.kind in _WRITERS:
-        return _WRITERS[finding.kind](finding)
-    blanks = {**vars(finding), "where": where(finding.k, place(finding.batch, finding.context))}
-    text = _Formatter().vformat(
-        templates.TEMPLATES[finding.kind], (), blanks | dict(finding.numbers)
-    )
+        text = _WRITERS[finding.kind](finding)
+    else:
+        at = where(finding.k, place(finding.batch, finding.context))
+        blanks = {**vars(finding), "where": at, **finding.numbers}
+        text = _Formatter().vformat(templates.TEMPLATES[finding.kind], (), blanks)
     return f"{finding.numbers['side']}: {text}" if "side" in finding.numbers else text
 
 

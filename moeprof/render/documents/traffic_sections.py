@@ -76,10 +76,12 @@ def _shares(shares: Sequence[Share]) -> str:
 def _most_to_gain(report: Report, traffic: TrafficSummary) -> str | None:
     loss = next((share for share in traffic.itl_by_cause if share.cause != "decode"), None)
     # A clock that stays low slows every step alike, so it shows in no cause's share.
-    lost = max((finding.numbers.get("lost_share", 0) for finding in report.findings), default=0)
+    known = (each.numbers for each in report.findings if each.numbers.get("free_mhz"))
+    lost = max((numbers.get("lost_share", 0) for numbers in known), default=0)
     if lost > max(NOTABLE, loss.percent / 100 if loss else 0):
         name, remedy = _CAUSES["throttle"]
-        return f"The most to gain is in {name}: up to {lost:.0%} of a decode step. {remedy}"
+        gain = f"which slows every step: up to {lost:.0%} of a decode step"
+        return f"The most to gain is in {name}, {gain}. {remedy}"
     if loss and loss.percent > 100 * NOTABLE:
         name, remedy = _CAUSES[loss.cause]
         prompts = [band for band in traffic.bands if band.kind in ("mixed", "prefill")]
