@@ -11,12 +11,12 @@ three run at other k, without moeprof.
 import argparse
 import json
 import time
-import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.engine import against_cupti, cost, other_k, production
 from benchmarks.engine.routed_ids import check_routed_ids
+from benchmarks.engine.runs import options, surviving
 from benchmarks.engine.servers import Server, mixed_traffic, save_model
 
 #: The parts that can be left out.
@@ -55,12 +55,9 @@ class Run:
             list(pool.map(Server.wait, self.servers))
 
     def keep(self, name, work):
-        """A start takes minutes, so the other parts still get their turn if one fails."""
         if name not in self.skip:
-            try:
+            with surviving():
                 self.results[name] = work()
-            except Exception:
-                traceback.print_exc()
             (self.folder / "results.json").write_text(json.dumps(self.results))
             print(f"{name} is over after {time.monotonic() - self.began_s:.0f} s", flush=True)
 
@@ -89,14 +86,9 @@ class Run:
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, parents=[options(PARTS, rounds=2)])
     parser.add_argument("shape", choices=("qwen3", "kimi", "mixtral", "tiny"))
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--servers", type=int, default=6)
-    parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--skip", nargs="*", default=(), choices=PARTS)
-    parser.add_argument("--summarise-only", action="store_true")
-    parser.add_argument("--no-summary", action="store_true")
     arguments = parser.parse_args()
     if not arguments.summarise_only:
         arguments.folder.mkdir(parents=True)

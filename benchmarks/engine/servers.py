@@ -62,9 +62,8 @@ def save_model(folder, shape):
         config.update({"topk_group": 1, "first_k_dense_replace": 1, "intermediate_size": 8192})
         config.update({"topk_method": "noaux_tc", "scoring_func": "sigmoid"})
         config.architectures = ["DeepseekV3ForCausalLM"]
-    elif (
-        shape == "mixtral"
-    ):  # as Granite, whose layers are Mixtral's and can have an EAGLE3 drafter
+    elif shape == "mixtral":
+        # As Granite, whose layers are Mixtral's and can have an EAGLE3 drafter.
         common, experts = common | {"hidden_size": 4096}, 8
         config = transformers.GraniteMoeConfig(**common, **grouped, num_hidden_layers=32)
         config.update({"num_local_experts": experts, "num_experts_per_tok": 2})

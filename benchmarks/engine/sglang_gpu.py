@@ -16,13 +16,13 @@ import random
 import shlex
 import threading
 import time
-import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 import moeprof
-from benchmarks.engine import against_cupti, cost, sglang_counts
+from benchmarks.engine import against_cupti, cost, runs, sglang_counts
+from benchmarks.engine.runs import surviving
 from benchmarks.engine.servers import mixed_traffic
 from benchmarks.engine.sglang_servers import SglangServer, save_models
 
@@ -33,15 +33,6 @@ LARGE_CACHE_TOKENS, SMALL_CACHE_TOKENS = 36_000, 12_000
 PEAK_REQUESTS_PER_S = 10
 #: For the last steps to reach the traces.
 WRITTEN_WITHIN_S = 2
-
-
-@contextmanager
-def _surviving():
-    """A start takes minutes, so the other parts still get their turn if one fails."""
-    try:
-        yield
-    except Exception:
-        traceback.print_exc()
 
 
 class Run:
@@ -60,7 +51,7 @@ class Run:
         """Servers that aren't ready in time are stopped, and the others go on."""
 
         def wait(server):
-            with _surviving():
+            with surviving():
                 server.wait(limit_s)
                 self._say(f"{server.folder.name} is {server.call('describe')}")
             if server.pid is None:
@@ -81,7 +72,7 @@ class Run:
 
         def keep(name, servers, work):
             if name not in self.skip:
-                with _surviving(), _stopped_after(limit_s, servers):
+                with surviving(), _stopped_after(limit_s, servers):
                     self.results[name] = work(*servers)
                 (self.folder / "results.json").write_text(json.dumps(self.results))
                 self._say(f"{name} is over")
@@ -102,7 +93,7 @@ class Run:
         bursts, draw = [], random.Random(0)
         for number in range(rounds):
             for server in draw.sample(self.alive(), len(self.alive())):
-                with _surviving(), _stopped_after(limit_s, [server]):
+                with surviving(), _stopped_after(limit_s, [server]):
                     bursts += [each | {"round": number} for each in cost.measure([server], 1)]
         return bursts
 
@@ -136,26 +127,21 @@ def summarise(folder):
         ("cupti", against_cupti.summarise),
     ):
         if results.get(name):
-            with _surviving():
+            with surviving():
                 show(folder, results[name])
     for trace in sorted(folder.glob("*/trace")):
-        with _surviving():
+        with surviving():
             print(f"warnings of {trace.parent.name}:", moeprof.load(trace).warnings)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, parents=[runs.options(PARTS, rounds=1)])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--shape", choices=("qwen3", "tiny"), default="qwen3")
-    parser.add_argument("--servers", type=int, default=6)
-    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--traffic-s", type=float, default=30)
     parser.add_argument("--start-limit-s", type=float, default=300)
     parser.add_argument("--part-limit-s", type=float, default=120)
     parser.add_argument("--sglang", type=shlex.split, default=(), help="further words for SGLang")
-    parser.add_argument("--skip", nargs="*", default=(), choices=PARTS)
-    parser.add_argument("--summarise-only", action="store_true")
-    parser.add_argument("--no-summary", action="store_true")
     arguments = parser.parse_args()
     if not arguments.summarise_only:
         arguments.folder.mkdir(parents=True)

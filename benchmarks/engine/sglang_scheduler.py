@@ -24,7 +24,8 @@ def extend(scheduler_class):
 
     def spread_and_capture(scheduler):
         extension.scheduler = scheduler
-        _spread_weights(scheduler)
+        drafter = scheduler.draft_worker.draft_worker.draft_runner.model
+        worker.spread_weights([drafter, scheduler.tp_worker.model_runner.model])
         return capture(scheduler)
 
     def logged_run_batch(scheduler, batch, *args, **kwargs):
@@ -46,20 +47,6 @@ def extend(scheduler_class):
     scheduler_class.init_all_cuda_graphs = spread_and_capture
     scheduler_class.run_batch = logged_run_batch
     scheduler_class.set_internal_state = answer
-
-
-def _spread_weights(scheduler):
-    """Or every token would pick the same experts."""
-    torch.manual_seed(0)
-    for runner in (
-        scheduler.draft_worker.draft_worker.draft_runner,
-        scheduler.tp_worker.model_runner,
-    ):
-        for name, weight in runner.model.named_parameters():
-            if weight.is_floating_point() and weight.dim() > 1:
-                weight.data.normal_(std=1 if "embed_tokens" in name else 0.01)
-            elif weight.is_floating_point() and "bias" not in name:
-                weight.data.fill_(1)
 
 
 class Extension:

@@ -62,7 +62,7 @@ def _arguments(model, cache_tokens):
     return [*words, "--speculative-num-draft-tokens", K + 1]
 
 
-def _cpu_settings():
+def cpu_settings():
     """The sources and packages that scripts/test-engines has put in this environment."""
     paths = (Path(sys.prefix, "sources", "sglang-1.0.1"), Path(sys.prefix, "extras"), Path.cwd())
     return {
@@ -89,7 +89,7 @@ class SglangServer(Server):
         if self.on_cpu:
             words += ["--device", "cpu", "--dtype", "float32"]
             words += ["--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"]
-            settings |= _cpu_settings()
+            settings |= cpu_settings()
         else:
             words += ["--device", "cuda", "--dtype", "bfloat16"]
             words += ["--cuda-graph-bs-decode", *GRAPH_BATCHES]

@@ -7,7 +7,6 @@ a core, so stalls that nobody planted are to be expected there.
 """
 
 import argparse
-import os
 import sys
 import tempfile
 from datetime import datetime
@@ -15,6 +14,7 @@ from pathlib import Path
 
 import moeprof
 from benchmarks.engine.against_clients import _judge_planted
+from benchmarks.engine.sglang_servers import cpu_settings
 from tests.engines.offline import run_alone
 from tests.engines.vllm_server import make_tiny_moe
 
@@ -25,13 +25,9 @@ def main() -> None:
     parser.add_argument("--output", type=Path, help="a new folder for the trace and the log")
     args = parser.parse_args()
     work = (args.output or Path(tempfile.mkdtemp())).resolve()
-    paths = (Path(sys.prefix, "sources", "sglang-1.0.1"), Path(sys.prefix, "extras"), Path.cwd())
-    environment = {
-        "PYTHONPATH": os.pathsep.join(map(str, paths)),
-        "TRITON_INTERPRET": "1",
+    environment = cpu_settings() | {
         "SGLANG_HOST_IP": "127.0.0.1",
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{work / 'store'}",
-        "SGLANG_CPU_OMP_THREADS_BIND": "0",
     }
     launcher = [sys.executable, "-m", "moeprof", "run", "--output", work / "out", "--no-report"]
     script, model = Path(__file__).with_name("sglang_planter.py"), make_tiny_moe(work / "model")

@@ -18,7 +18,6 @@ import signal
 import subprocess
 import sys
 import time
-import traceback
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -27,6 +26,7 @@ from pathlib import Path
 import httpx
 
 import moeprof
+from benchmarks.engine.runs import surviving
 from benchmarks.engine.servers import SETTINGS, K, Server, acceptance
 from moeprof.core.phases import DECODE, PHASES
 from tests.engines.vllm_server import free_port
@@ -181,12 +181,9 @@ def judge(folder):
 
 
 def attempt(work, *arguments):
-    """A start takes minutes, so the other layout still gets its turn if one fails."""
-    try:
+    with surviving():
         return work(*arguments)
-    except Exception:
-        traceback.print_exc()
-        return False
+    return False
 
 
 def measure(arguments):

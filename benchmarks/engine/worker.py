@@ -18,6 +18,17 @@ _kernels = itertools.count(1)
 share_weights()  # vLLM imports this module before it builds the model
 
 
+def spread_weights(models):
+    """Or every token would pick the same experts."""
+    torch.manual_seed(0)
+    for model in models:
+        for name, weight in model.named_parameters():
+            if weight.is_floating_point() and weight.dim() > 1:
+                weight.data.normal_(std=1 if "embed_tokens" in name else 0.01)
+            elif weight.is_floating_point() and "bias" not in name:
+                weight.data.fill_(1)
+
+
 def _remote(method):
     @functools.wraps(method)
     def call(self, *arguments):
@@ -29,15 +40,9 @@ def _remote(method):
 class Extension(Profiling, RoutedIds):
     @_remote
     def get_ready(self):
-        """Spread the weights, or every token would pick the same experts, and log each step."""
-        torch.manual_seed(0)
+        """Spread the weights, and log each step."""
         drafter = getattr(getattr(self.model_runner, "speculator", None), "model", None)
-        for model in filter(None, (drafter, self.get_model())):
-            for name, weight in model.named_parameters():
-                if weight.is_floating_point() and weight.dim() > 1:
-                    weight.data.normal_(std=1 if "embed_tokens" in name else 0.01)
-                elif weight.is_floating_point() and "bias" not in name:
-                    weight.data.fill_(1)
+        spread_weights(filter(None, (drafter, self.get_model())))
         self.logged_steps, self.plans, self.planted = [], [], []
         execute, log, plans = self.execute_model, self.logged_steps.append, self.plans
 

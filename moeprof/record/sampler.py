@@ -122,7 +122,7 @@ class Sampler:
 
     def _count(self, shape: Shape, samples: int) -> None:
         if samples > 0:
-            self._sampled_at[shape.group], shape.stale_at = self.steps, self.steps + STALE_STEPS
+            self._sampled_at[shape.group] = self.steps
         shape.owed = min(max(shape.owed - samples, 0), FIRST_SAMPLES)
         self._samples[shape.group] = min(
             max(self._samples[shape.group] + samples, 0), FIRST_SAMPLES

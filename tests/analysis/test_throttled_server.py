@@ -10,7 +10,7 @@ from moeprof import MoeprofError, Recorder, load
 from moeprof.api import Profile
 from moeprof.formats.trace import Reading, ReadingEvent
 from tests.analysis.cells.test_power import telemetry
-from tests.analysis.helpers import findings
+from tests.analysis.helpers import findings, words
 
 
 @pytest.fixture(scope="module")
@@ -26,10 +26,6 @@ def capped(run, capped_mhz, free_readings=1):
     reasons = tuple(np.where(free, "", "power cap").tolist())
     readings = telemetry(time_ms, reasons, sm_clock_mhz=np.where(free, 2000, capped_mhz))
     return Profile((replace(run, telemetry=readings),))
-
-
-def words(report):
-    return " ".join(str(report).split())
 
 
 def test_the_report_leads_with_a_low_clock_and_predicts_no_other_k(run):

@@ -1,0 +1,25 @@
+"""What the benchmarks that start real servers have in common."""
+
+import argparse
+import traceback
+from contextlib import contextmanager
+
+
+@contextmanager
+def surviving():
+    """A start takes minutes, so the other parts still get their turn if one fails."""
+    try:
+        yield
+    except Exception:
+        traceback.print_exc()
+
+
+def options(parts, rounds):
+    """A parent for a benchmark's parser. `parts` are those that can be left out."""
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--servers", type=int, default=6)
+    parser.add_argument("--rounds", type=int, default=rounds)
+    parser.add_argument("--skip", nargs="*", default=(), choices=parts)
+    parser.add_argument("--summarise-only", action="store_true")
+    parser.add_argument("--no-summary", action="store_true")
+    return parser
