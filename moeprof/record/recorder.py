@@ -182,6 +182,7 @@ class Recorder(Probe):
         """Start a repeat. A fit takes one median per run and k, so repeats give it intervals."""
         self.tracker.wait()
         self.tracker.repeat += 1
+        self.tracker.sampler.start_afresh()  # a report may set aside the run that had the samples
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

@@ -59,7 +59,7 @@ class Sampler:
         self.shapes: dict[Key, Shape] = {}
         #: The latest step's draw, from 0 to 1.
         self.draw = 0.0
-        #: How many there have been.
+        #: How many there have been, by which samples grow stale.
         self.steps = 0
         self._budget = budget
         self._next_draw = random.Random(0).random
@@ -113,6 +113,10 @@ class Sampler:
             if actual.owed:
                 assumed.owed = assumed.owed or 1
                 self._samples[assumed.group] = self._samples[actual.group]
+
+    def start_afresh(self) -> None:
+        """Every batch size is new again, as after a long absence."""
+        self.steps += STALE_STEPS
 
     def _renew(self, shape: Shape) -> None:
         shape.stale_at = self._sampled_at.get(shape.group, 0) + STALE_STEPS

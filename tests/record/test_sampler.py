@@ -2,6 +2,7 @@ from collections import Counter
 
 import pytest
 
+import moeprof
 from moeprof.record.budget import Budget
 from moeprof.record.sampler import MAX_SHAPES, Sampler
 
@@ -65,6 +66,18 @@ def test_batch_sizes_that_come_back_much_later_get_samples_at_once():
     server.cost_ms = 10
     later = [size for size in sizes for _ in range(140)]
     assert {later[number] for number in server.run(later)} == set(sizes)
+
+
+def test_each_run_of_a_sweep_has_samples_of_its_own(tmp_path):
+    with moeprof.Recorder(tmp_path / "trace.json", clock="host") as rec:
+        for _ in range(3):
+            for _ in range(60):
+                with rec.step(k=2, batch=1):
+                    for layer in range(20):  # too many spans for every step to be sampled
+                        with rec.span("experts", layer=layer):
+                            pass
+            rec.new_run()
+    assert [track.steps.split.any() for track in moeprof.load(rec.path).tracks] == [True] * 3
 
 
 def test_a_rare_shape_gets_samples_and_keeps_unsampled_steps():
