@@ -1,6 +1,6 @@
 """How often `compare --fail-above 5` fires, on pairs of SIMULATED servers under mixed traffic.
 
-python -m benchmarks.gate [--trials 100] [--seconds 120] [--runs 1]
+python -m benchmarks.gate [--trials 100] [--seconds 120] [--runs 1] [--holding 0.3]
 
 Each side has its own random arrivals, lengths and acceptance, and its own pace. The last five
 columns are how much slower B was, as the mean over the pairs: in throughput and in p99 ITL at a
@@ -36,6 +36,7 @@ WORSE = {
 
 def pairs(b: Server, trials: int, seconds: float = 120, runs: int = 1) -> list[Comparison]:
     def side(server: Server, *seed: int) -> Profile:
+        server = replace(server, holding=b.holding)
         return Profile(tuple(simulated_track(server, seconds, (*seed, n)) for n in range(runs)))
 
     return [side(A, trial, 0).compare(side(b, trial, 1)) for trial in range(trials)]
@@ -50,12 +51,14 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=100)
     parser.add_argument("--seconds", type=float, default=120)
     parser.add_argument("--runs", type=int, default=1)
+    parser.add_argument("--holding", type=float, default=A.holding, help="see `Server.holding`")
     parser.add_argument("cases", nargs="*", help="By default, all of them.")
     args = parser.parse_args()
     print(f"Simulated: {args.trials} pairs, {args.runs} × {args.seconds:g} s a side")
     print(f"{'B':28}  fired  unsure   tok/s    p99  served    p99  loaded")
     for name in args.cases or EQUAL | WORSE:
-        results = pairs((EQUAL | WORSE)[name], args.trials, args.seconds, args.runs)
+        b = replace((EQUAL | WORSE)[name], holding=args.holding)
+        results = pairs(b, args.trials, args.seconds, args.runs)
         unsure = np.mean([bool(r.doubts(LIMIT_PERCENT) and not fired([r])) for r in results])
         rate, p99, served_rate, served_p99 = (
             np.mean(

@@ -26,6 +26,8 @@ class Server:
     hiccup_ms: float = 15
     #: The standard deviation of a whole run's pace.
     run_noise: float = 0.01
+    #: The share of a mixed step that goes by before the tokens of the step before it are sent.
+    holding: float = 0.3
 
 
 def serve(server: Server, seconds: float, seed: Any) -> tuple[dict[str, Any], Requests]:
@@ -90,6 +92,8 @@ def serve(server: Server, seconds: float, seed: Any) -> tuple[dict[str, Any], Re
         "prefill_tokens": prompt,
         "decoding": np.where(kind == DECODE, np.nan, decoding),
     }
+    held_ms = np.append((server.holding * step_ms * (kind == MIXED))[1:], 0)
+    steps["output_delay_ms"] = (held_ms + rng.exponential(0.1, size)).round(2)
     arrived_ms, queue_ms, first_ms, prompts, replies, end_ms = np.array(ended).T
     times = arrived_ms / 1000, queue_ms, first_ms, end_ms - arrived_ms
     return steps, Requests(*times, prompts, replies, np.zeros(len(ended)))

@@ -22,27 +22,30 @@ UNDISTURBED = ("straight_after", "mixed_again", "steady", "later")
 NEAR_S = 0.15
 
 
-def summarise(folder, results):
-    """`folder` holds the production server's trace, and `results` its parts by name."""
-
-    def report(part):
-        times_s = (results[part][name] for name in ("began_unix_s", "ended_unix_s"))
-        since, until = (datetime.fromtimestamp(s, timezone.utc).isoformat() for s in times_s)
-        return moeprof.load(folder, since=since, until=until).report()
-
-    chunks = [(each["chunks_ms"], each["output_tokens"]) for each in results["mixed"]["result"]]
+def compare_latencies(folder, part, requests):
+    """`part` says when the clients ran, and `requests` what each of them saw."""
+    times_s = (part[name] for name in ("began_unix_s", "ended_unix_s"))
+    since, until = (datetime.fromtimestamp(s, timezone.utc).isoformat() for s in times_s)
+    latency = moeprof.load(folder, since=since, until=until).report().latency
+    chunks = [(each["chunks_ms"], each["output_tokens"]) for each in requests]
     clients = {
         "itl_ms": np.concatenate([np.diff(ms) for ms, _ in chunks]),
         "ttft_ms": [ms[0] for ms, _ in chunks],
         "tpot_ms": [(ms[-1] - ms[0]) / (tokens - 1) for ms, tokens in chunks if tokens > 1],
     }
-    latency = report("mixed").latency
     for name, values in clients.items():
         for percent in (50, 99):
             ours = getattr(getattr(latency, name), f"p{percent}")
             theirs = np.percentile(values, percent)
             off = f"{ours - theirs:+.2f} ms, {ours / theirs - 1:+.1%}"
-            print(f"{name} p{percent}: report {ours:.2f}, clients {theirs:.2f} ({off})")
+            print(f"  {name} p{percent}: report {ours:.2f}, clients {theirs:.2f} ({off})")
+
+
+def summarise(folder, results):
+    """`folder` holds the production server's trace, and `results` its parts by name."""
+    for part in filter(results.__contains__, ("mixed", "mixed_again")):
+        print(f"latencies in the part {part}:")
+        compare_latencies(folder, results[part], results[part]["result"])
 
     stalls = moeprof.load(folder).report().stalls
     for part in filter(results.__contains__, UNDISTURBED):

@@ -2,6 +2,7 @@
 
 import time
 
+from benchmarks.engine.against_clients import compare_latencies
 from tests.record.helpers import step_records
 
 IDLE_WITHIN_S = 30
@@ -36,6 +37,7 @@ def summarise_traffic(folder, result):
     split = sum("experts" in (step.phases_ms or ()) for step in decode)
     largest = max(step.batch for step in decode)
     print(f"  {split} of {len(decode)} decode steps are split; the largest batch is {largest}")
+    compare_latencies(folder / result["server"] / "trace", result, seen)
 
 
 def summarise_totals(folder, totals):

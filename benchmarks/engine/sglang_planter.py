@@ -5,6 +5,7 @@ import gc
 import json
 import multiprocessing
 import os
+import random
 import signal
 import sys
 import time
@@ -18,7 +19,7 @@ NAMES = (
     *("preempt", "freeze"),
 )
 WARM_S, UNDISTURBED_S, STALL_EVERY_S, FREEZE_S = 10, 30, 0.7, 0.3
-CLIENTS = 3
+CLIENTS, STREAMED_S = 3, 40
 # The scheduler is forked from this process, and so shares these.
 ordered, planted_s, scheduler_pid = (multiprocessing.RawValue(kind, -1) for kind in "idi")
 
@@ -47,6 +48,23 @@ def plant(owner, method, *names):
 def waited_s():
     """How long the scheduler has been ready to run with no core for it, by the kernel's count."""
     return int(Path(f"/proc/{scheduler_pid.value}/schedstat").read_text().split()[1]) / 1e9
+
+
+async def stream(engine):
+    """Clients time each token, while others' prompts of varied length are read."""
+
+    async def client(draw):
+        while time.time() < began_s + STREAMED_S:
+            tokens, sent_s = draw.randint(10, 60), time.perf_counter()
+            options = {"temperature": 0, "max_new_tokens": tokens, "ignore_eos": True}
+            prompt = draw.randbytes(draw.randint(10, 700)).hex()
+            chunks = await engine.async_generate(prompt, options, stream=True)
+            chunks_ms = [1000 * (time.perf_counter() - sent_s) async for _ in chunks]
+            seen.append({"chunks_ms": chunks_ms, "output_tokens": tokens})
+
+    began_s, seen = time.time(), []
+    await asyncio.gather(*(client(random.Random(number)) for number in range(CLIENTS)))
+    return {"began_unix_s": began_s, "ended_unix_s": time.time(), "seen": seen}
 
 
 async def disturb(engine, repeats):
@@ -95,13 +113,14 @@ def main(model, options, result):
         grammar_backend="none",
         disable_cuda_graph=True,
         host="127.0.0.1",
-        context_length=512,
-        max_total_tokens=4096,
+        context_length=2048,
+        max_total_tokens=8192,
         max_running_requests=4,
         mem_fraction_static=0.9,
     )
     gc.freeze()
     found = engine.loop.run_until_complete(disturb(engine, **json.loads(options)))
+    found["streamed"] = engine.loop.run_until_complete(stream(engine))
     engine.shutdown()
     Path(result).write_text(json.dumps(found))
     sys.stdin.read()

@@ -1,5 +1,8 @@
 """Stalls planted in a real SGLang on the CPU, against the causes that its report gives them.
 
+Afterwards, the report's latencies are compared with those of streaming clients. SGLang's overlap
+scheduling is on, so it sends a step's tokens only once it has run the next one.
+
 .venv-engines/bin/python -m benchmarks.engine.sglang_stalls [--repeats 7] [--output FOLDER]
 
 scripts/test-engines makes that environment. On a busy machine the scheduler really does wait for
@@ -13,7 +16,7 @@ from datetime import datetime
 from pathlib import Path
 
 import moeprof
-from benchmarks.engine.against_clients import _judge_planted
+from benchmarks.engine.against_clients import _judge_planted, compare_latencies
 from benchmarks.engine.sglang_servers import cpu_settings
 from tests.engines.offline import run_alone
 from tests.engines.vllm_server import make_tiny_moe
@@ -47,6 +50,8 @@ def main() -> None:
     starts_s = range(int(ended_s), int(result["planted"][-1][0]) + 1, 15)
     stalls = {stall for at_s in starts_s for stall in stalls_within(at_s - 2, at_s + 17)}
     _judge_planted(result["planted"], stalls)
+    print(f"latencies of {len(result['streamed']['seen'])} streamed requests:")
+    compare_latencies(work / "out", result["streamed"], result["streamed"]["seen"])
 
 
 if __name__ == "__main__":

@@ -71,6 +71,8 @@ class Steps:
     #: On the rank's own clock, so never comparable between ranks.
     start_ms: Floats
     step_ms: Floats
+    #: From its end until the engine had its tokens, plus an offset that drifts slowly.
+    output_delay_ms: Floats
     #: A `Timing`.
     status: Ints
     #: How many of the engine's steps the row stands for, where the source says so.

@@ -112,6 +112,9 @@ class StepRecord(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     decoding: Count | None = None
     #: The CUDA graphs that it launched.
     graphs: Count | None = None
+    #: From its end until the engine had its tokens. That spans two clocks, which drift apart, so
+    #: only its change from step to step has a meaning.
+    output_delay_ms: float | None = None
     phases_ms: dict[str, Amount] | None = None
     #: The part of each phase in which the host set the pace.
     paced_ms: dict[str, Amount] | None = None

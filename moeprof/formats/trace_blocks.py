@@ -45,7 +45,7 @@ TABLES = {
     "steps": [
         *("seq", "start_ns", "step_ns", "kind", "repeat", "k", "configured_k", "speculating"),
         *("batch", "context", "accepted", "sampled", "untimed", "waits"),
-        *("prefill_tokens", "decoding", "graphs"),
+        *("prefill_tokens", "decoding", "graphs", "output_delay_us"),
     ],
     "samples": [
         *("step", "opaque", "host_bound", "named_phases"),
@@ -73,6 +73,8 @@ TABLES = {
     ],
     "passes": ["sample", "duration_ns"],
 }
+#: A trace may lack these columns, whose values are then unknown.
+OPTIONAL_COLUMNS = {"output_delay_us"}
 #: These columns hold each value's difference from the one above it.
 _DIFFERENCED = ("seq", "start_ns")
 MAX_BLOCK_BYTES = 64 << 20
@@ -118,6 +120,7 @@ class Block:
                 step.prefill_tokens,
                 step.decoding,
                 step.graphs,
+                None if step.output_delay_ms is None else round(step.output_delay_ms * 1e3),
             )
         )
         k = step.k if step.configured_k is None else step.configured_k

@@ -61,6 +61,8 @@ class Step(msgspec.Struct, eq=False):
     #: When the host went on to make the next mark, and when it had last got an output before that.
     followed_s: float = 0.0
     answered_s: float = 0.0
+    #: When the host had this step's own tokens, if an engine's adapter saw that.
+    output_s: float = 0.0
     #: What timing it took of the server's thread.
     own_s: float = 0.0
     #: The device had begun it before the host had queued all of it, so the host's time counted.

@@ -18,7 +18,7 @@ from moeprof.record.step import Step
 from moeprof.record.step_labels import label
 from moeprof.record.tracker import Tracker
 
-#: How long a step is held for the next one's start, and for its accepted count.
+#: How long a step is held for the next one's start, and for its output or accepted count.
 HOLD_S = 1.0
 #: Sampling that costs less than this share of a step leaves its time good for a fit.
 NEGLIGIBLE_COST = 0.002
@@ -77,12 +77,12 @@ class StepReader:
         return all(map(clock.ready, [mark for mark in marks if mark is not None]))
 
     def _held(self, step: Step) -> bool:
-        """Whether the next step's start, or more accepted counts, may still come."""
+        """Whether the next step's start, its output or more accepted counts may still come."""
         waiting = len(self._tracker.finished)
         if step.next_start is None and not step.last and waiting == 1:
             return True
-        if step.accepted_each is not None:
-            return False
+        if step.from_engine:
+            return not step.output_s
         if step.accepted_parts:
             return not self._tracker.idle and waiting < FAR_BEHIND_STEPS
         known_k = step.configured_k if step.k is None else step.k
@@ -128,6 +128,9 @@ class StepReader:
         if step.sample is not None:
             with step.sample.fuse:
                 self._add_sample(record, step, step.sample, start_ms, work_ms, length_ms)
+        if step.output_s and clock.is_real:
+            output_ms = 1000 * (step.output_s - self._opened_s)
+            record.output_delay_ms = round(output_ms - start_ms - record.step_ms, 2)
         if step.paced:
             costs.paced_ms += length_ms
             costs.marks_ms += 1000 * step.own_s

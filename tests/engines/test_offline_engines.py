@@ -33,6 +33,13 @@ def assert_split_into(phases, run):
         assert [count.tokens for count in step.experts] == [2 * (step.k + 1)] * 2
 
 
+def assert_outputs_are_timed(run):
+    steps = min(run.profile.tracks, key=lambda track: track.rank).steps
+    outputs_ms = steps.start_ms + steps.step_ms + steps.output_delay_ms
+    assert (outputs_ms > steps.start_ms).all()
+    assert (np.diff(outputs_ms) > 0).all()
+
+
 def assert_routing_and_sizes(run, weight_bytes, ranks=1):
     track = min(run.profile.tracks, key=lambda track: track.rank)
     loads, steps, setup = track.expert_loads, track.steps, track.setup
@@ -81,6 +88,7 @@ def test_vllms_v2_runner_with_a_draft_model_and_asynchronous_scheduling(models, 
     assert 0 < theirs <= accepted <= theirs + extra * K
     assert {(step.k, step.configured_k, step.batch) for step in run.decode} == {(K, K, 1)}
     assert_split_into(["draft", "attention", "router", "experts", "other", "sample"], run)
+    assert_outputs_are_timed(run)
     setup = assert_routing_and_sizes(run, weight_bytes=2)
     assert (
         json.loads(setup.drafter_settings).items()
@@ -98,6 +106,7 @@ def test_vllm_on_two_ranks(models, tmp_path):
         ["draft", "attention", "router", "experts", "collective", "other", "sample"], run
     )
     assert_ranks_make_the_same_calls(run, size_bytes=128 * 2)
+    assert_outputs_are_timed(run)
     setup = assert_routing_and_sizes(run, weight_bytes=2, ranks=2)
     assert (json.loads(setup.drafter_settings), setup.drafter_bytes) == (ngram(K), None)
     assert run.profile.report().to_dict()["steps"]["decode"] == len(run.decode)
@@ -128,6 +137,7 @@ def test_sglang_on_two_ranks_with_a_draft_model(models, tmp_path):
         ["draft", "attention", "router", "experts", "collective", "other", "sample"], run
     )
     assert_ranks_make_the_same_calls(run, size_bytes=128 * 4)
+    assert_outputs_are_timed(run)
     setup = assert_routing_and_sizes(run, weight_bytes=4, ranks=2)
     settings = json.loads(setup.drafter_settings)
     assert (settings["speculative_draft_model_path"], setup.drafter_bytes > 0) == (

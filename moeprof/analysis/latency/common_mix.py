@@ -26,9 +26,10 @@ from moeprof.core.steps import Floats, Ints, Timing
 _BLOCKS, _IN_A_ROW, _DRAWS = 32, 4, 100
 #: How far the largest value of a class may lie above its smallest: by a factor, or by so many.
 #: A step that reads a prompt goes mostly by the prompt's tokens, and any other by its batch.
+#: An ITL can cover part of such a step, or several, and each has a fixed cost.
 _WIDTHS = {
     False: {"batch": (1.1, 0), "context": (1.15, 256)},
-    True: {"batch": (1.4, 0), "tokens": (1.15, 32)},
+    True: {"batch": (1.4, 0), "tokens": (1.15, 32), "prompt_percent": (1.15, 10)},
 }
 #: The share of ITL above the p99, and the share within which any draw's p99 is looked for.
 _TAIL, _SEARCHED = 0.01, 0.2
@@ -204,6 +205,7 @@ def _rows(stretch: Stretch, block: Ints) -> Iterator[tuple[str, Columns]]:
         "batch": stretch.decoding,
         "context": steps.context,
         "tokens": np.nan_to_num(stretch.label("prefill_tokens")) * prompt,
+        "prompt_percent": 100.0 * prompt,
         "sampled": steps.sampled,
     }
 
@@ -212,16 +214,13 @@ def _rows(stretch: Stretch, block: Ints) -> Iterator[tuple[str, Columns]]:
             name: each[rows] for name, each in {**work, "value": value, "weight": weight}.items()
         }
 
-    first, last, requests = stretch.intervals()
+    itls = stretch.intervals()
     none, timed = np.zeros(len(steps)), (steps.status <= Timing.SAMPLED) & (steps.step_ms > 0)
-    itl = {
-        "value": stretch.between(stretch.step_ms, stretch.gap_ms, first, last),
-        "weight": requests,
-        "prompt": stretch.between(prompt.astype(float), none, first, last) > 0,
-        "sampled": stretch.between(steps.sampled.astype(float), none, first, last) > 0,
-        "tokens": stretch.between(work["tokens"], none, first, last),
-    }
-    yield "itl_mean", of(last, none, none) | itl
+    itl: Columns = {"value": itls.length_ms, "weight": itls.requests}
+    itl |= {name: itls.total(work[name], none) for name in ("tokens", "prompt_percent")}
+    for name in ("prompt", "sampled"):
+        itl[name] = itls.total(stretch.step_ms * work[name], none) > NOTABLE * itls.length_ms
+    yield "itl_mean", of(itls.last, none, none) | itl
     yield "prefill", of(prompt & timed, steps.step_ms, none + 1)
     yield "acceptance", of(decode & np.isfinite(steps.accept_len), steps.accept_len, stretch.batch)
     yield "step", of(decode & timed, steps.step_ms, stretch.batch)

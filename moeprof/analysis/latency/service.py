@@ -50,7 +50,7 @@ class _Sums:
     paused: defaultdict[Track, list[int]] = field(default_factory=lambda: defaultdict(list))
     ks: set[int] = field(default_factory=set)
     tokens: float = 0.0
-    #: What prefill added to ITL, and how many ITLs it was in.
+    #: What prefill added to ITL, and how often it held up a request.
     held_ms: float = 0.0
     held: float = 0.0
 
@@ -74,6 +74,8 @@ class Itls(NamedTuple):
     length_ms: Floats
     #: By cause. The rest is `decode`.
     parts_ms: dict[str, Floats]
+    #: How often a prefill held up a request. Its time may be shared between two ITLs.
+    held: float = 0.0
 
 
 def measure_service(tracks: Sequence[Track]) -> Service:
@@ -143,10 +145,10 @@ def _add(sums: _Sums, stretch: Stretch, stalls: dict[int, Stall]) -> None:
     for row, stall in stalls.items():
         if 2 * stretch.gap_ms[row] > stall.excess_ms:
             sums.paused[stretch.track].append(stretch.start + row)
-    _, requests, itl_ms, parts_ms = itls_of(stretch, stalls)
+    _, requests, itl_ms, parts_ms, held = itls_of(stretch, stalls)
     sums.itl.add(itl_ms, requests, parts_ms)
     sums.held_ms += float(parts_ms["prefill"] @ requests)
-    sums.held += float(requests[parts_ms["prefill"] > 0].sum())
+    sums.held += held
     sums.bands.add(stretch, list(stalls))
 
 
@@ -163,10 +165,11 @@ def itls_of(stretch: Stretch, stalls: Mapping[int, Stall]) -> Itls:
     parts["unknown"][0] += plain_ms[0] * ~prompt * (stretch.steps.kind != DECODE)
     parts["unknown"][1] += plain_ms[1]
 
-    first, last, requests = stretch.intervals()
-    parts_ms = {cause: stretch.between(ms[0], ms[1], first, last) for cause, ms in parts.items()}
-    itl_ms = stretch.between(stretch.step_ms, stretch.gap_ms, first, last)
-    return Itls(last, requests, itl_ms, parts_ms)
+    itls = stretch.intervals()
+    parts_ms = {cause: itls.total(ms[0], ms[1]) for cause, ms in parts.items()}
+    parts_ms["unknown"] += itls.outside_ms
+    held = float(itls.requests @ itls.includes(parts["prefill"][0] > 0))
+    return Itls(itls.last, itls.requests, itls.length_ms, parts_ms, held)
 
 
 def _decoding_ms(stretch: Stretch, prompt: Bools) -> Floats:

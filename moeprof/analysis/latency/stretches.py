@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from moeprof.analysis.latency.token_intervals import Timeline, TokenIntervals
 from moeprof.core.phases import (
     DECODE,
     HOST_BOUND_SHARE,
@@ -17,7 +18,7 @@ from moeprof.core.phases import (
     UNKNOWN,
 )
 from moeprof.core.profile import Track
-from moeprof.core.steps import Floats, Ints
+from moeprof.core.steps import Bools, Floats, Ints
 from moeprof.core.traffic import Traffic
 
 #: A long recording is taken this many steps at a time, which bounds the memory.
@@ -105,15 +106,15 @@ class Stretch:
         waiting_ms = float(self._after_ms[self._waits].sum())
         return found | {"gaps": float(self.gap_ms.sum()), "waiting": waiting_ms}
 
-    def intervals(self) -> tuple[Ints, Ints, Floats]:
-        """Each ITL as the steps at whose ends it began and ended, and the requests that had it.
+    def intervals(self) -> TokenIntervals:
+        """Requests that were decoding sit out the prefill steps before their next one.
 
-        Requests that were decoding sit out the prefill steps before their next one. The others
-        come from the step before. Step -1 ends as step 0 begins.
+        The others come from the step before.
         """
         rows = np.flatnonzero(self.decoding > 0)
         before, after = rows[:-1], rows[1:]
-        breaks = np.append(0, np.cumsum(self._waits | self._unseen))
+        followed = ~(self._waits | self._unseen)
+        breaks = np.append(0, np.cumsum(~followed))
         held = (after - before > 1) & (breaks[after] == breaks[before])
         before, after = before[held], after[held]
         stayed = np.minimum(self.decoding[before] - self._left(before, after), self.decoding[after])
@@ -123,11 +124,16 @@ class Stretch:
         requests = np.concatenate([others[rows], stayed])
         kept = requests > 0
         first, last = np.append(rows - 1, before)[kept], np.append(rows, after)[kept]
-        if self._mixed_steps_hold_tokens():
-            late = (self.steps.kind[1:] == MIXED) & (np.diff(breaks)[:-1] == 0)
-            late = np.append(late, [False, False])  # for the last step, and step -1
-            first, last = first + late[first], last + late[last]
-        return first, last, requests[kept]
+        times = Timeline(self.step_ms, self.gap_ms, self._output_delay_ms(followed), followed)
+        return TokenIntervals(times, first, last, requests[kept])
+
+    def _output_delay_ms(self, followed: Bools) -> Floats:
+        """From each step's end to its tokens. Where a recording lacks that, it is estimated."""
+        steps = self.steps
+        if np.isfinite(steps.output_delay_ms).any() or not self._mixed_steps_hold_tokens():
+            return np.asarray(steps.output_delay_ms + (steps.step_ms - self.step_ms))
+        held = followed[:-1] & (steps.kind[1:] == MIXED)
+        return np.append(held * (self.gap_ms[:-1] + self.step_ms[1:]), 0)
 
     def _mixed_steps_hold_tokens(self) -> bool:
         """Whether a step's tokens go out only as the mixed step after it ends.
@@ -144,11 +150,6 @@ class Stretch:
             return False
         idle_share = np.median(decode.phases_ms[:, PHASE_INDEX["idle"]] / decode.step_ms)
         return bool(idle_share < _NEVER_IDLE and mixed.host_bound.mean() > HOST_BOUND_SHARE)
-
-    def between(self, in_step: Floats, in_gap: Floats, first: Ints, last: Ints) -> Floats:
-        """The sum of what falls between the ends of the steps `first` and `last`."""
-        so_far = np.append(0, np.cumsum(in_step + np.append(0, in_gap[:-1])))
-        return np.asarray(so_far[last + 1] - so_far[first + 1])
 
     def _left(self, before: Ints, after: Ints) -> Floats:
         """How many requests ended with the steps `before`."""

@@ -210,21 +210,23 @@ class StepHooks:
         try:
             if result is None:
                 step.discard()
-            elif self._speculating:
+                return
+            setattr(result, _STEP, step)
+            if self._speculating:
                 # Read again, since adaptive speculation picks the width within the call.
                 width = getattr(result, "speculative_num_draft_tokens", None)
                 k = (width or self._worker.speculative_num_draft_tokens) - 1
                 step.relabelled, step.configured_k = k != step.configured_k, k
                 if step.kind == "decode":
                     step.k = None if self._trims_drafts else k
-                    setattr(result, _STEP, step)
             if step.sample and step.kind == "decode" and step.k is not None and step.batch:
                 step.sample.tokens = step.batch * (step.k + 1)
                 if getattr(self._worker, "topk", None) in (None, 1):  # or the drafts are a tree
                     step.sample.lengths = [step.k + 1] * step.batch
         except Exception as error:
             self._fuse.blow(error)
-        self._tracker.end(step)
+        finally:
+            self._tracker.end(step)
 
     def _process_result(self, original: Original) -> Original:
         def process_batch_result(*args: Any, **kwargs: Any) -> Any:
@@ -232,9 +234,11 @@ class StepHooks:
             began_s = self._tracker.answered_s = perf_counter()
             try:
                 result = args[1] if len(args) > 1 else kwargs["result"]
-                step = getattr(result, _STEP, None)
-                if step is not None and result.num_correct_drafts_per_req_cpu is not None:
-                    step.accepted_each = bytes(result.num_correct_drafts_per_req_cpu)
+                if (step := getattr(result, _STEP, None)) is not None:
+                    verified = self._speculating and step.kind == "decode"
+                    if verified and result.num_correct_drafts_per_req_cpu is not None:
+                        step.accepted_each = bytes(result.num_correct_drafts_per_req_cpu)
+                    step.output_s = began_s
                     step.own_s += perf_counter() - began_s
             except Exception as error:
                 self._fuse.blow(error)

@@ -228,4 +228,5 @@ class StepHooks:
         began_s = self._tracker.answered_s = perf_counter()
         if emitted := getattr(output, "sampled_token_ids", None):
             step.accepted_each = bytes(map(len, emitted)).translate(_LESS_ONE)
+            step.output_s = began_s
         step.own_s += perf_counter() - began_s

@@ -110,6 +110,7 @@ class StepCollector:
             "kind": kind,
             "start_ms": table["start_ns"] / 1e6,
             "step_ms": table["step_ns"] / 1e6,
+            "output_delay_ms": table["output_delay_us"] / 1e3,
             "speculating": np.where(np.isnan(said), drafts, said),
             "status": np.maximum(
                 (table["sampled"] > 0) * np.int8(Timing.SAMPLED),

@@ -1,4 +1,5 @@
 import sys
+import time
 from types import SimpleNamespace as Space
 
 import pytest
@@ -148,6 +149,22 @@ def test_an_unsampled_step_makes_few_calls_whatever_its_batch_and_no_hook_runs(c
     alone = calls(1)
     serve(scheduler, lambda: counts.extend(map(calls, (1, 256))), overhead_percent=0)
     assert counts[1] <= counts[0] <= alone + 60
+
+
+@pytest.mark.parametrize("mode", ["DECODE", "EXTEND"])
+def test_a_step_waits_to_learn_when_its_tokens_were_sent(clock, tmp_path, mode):
+    def overlapped():
+        results = [scheduler.run_batch(batch(mode)) for _ in range(2)]
+        rec._collector.catch_up()
+        time.sleep(0.02)
+        scheduler.process_batch_result(None, results[0])
+
+    scheduler = make_scheduler(clock)
+    rec = moeprof.Recorder(tmp_path, clock="host", overhead_percent=0)
+    sglang_scheduler.attach(rec, scheduler)
+    scheduler.run_event_loop(overlapped)
+    sent, unsent = step_records(tmp_path)
+    assert (sent.output_delay_ms > 19, sent.accepted, unsent.output_delay_ms) == (True, None, None)
 
 
 def test_without_speculation_a_fused_shared_expert_is_not_counted(clock, serve, tmp_path):

@@ -1,6 +1,7 @@
 import pickle
 import sys
 import threading
+import time
 from types import SimpleNamespace as Space
 
 import pytest
@@ -292,6 +293,26 @@ def test_accepted_counts_reach_their_step_from_another_thread_later(clock, serve
     worker, get_output = make_worker(clock), Pending.get_output
     assert [record.accepted for record in serve(worker, work)] == [2, 0, None]
     assert Pending.get_output is get_output
+
+
+def test_a_step_waits_to_learn_when_its_tokens_were_read(clock, tmp_path):
+    class Pending:
+        def get_output(self):
+            return Space(sampled_token_ids=[[1]])
+
+    worker, undrafted = make_worker(clock), schedule([(1, 0, 100, 9)], k=0)
+    attach(rec := moeprof.Recorder(tmp_path, clock="host", overhead_percent=0), worker)
+    worker.compile_or_warm_up_model()
+    outputs = []
+    for worker.output in (Pending(), Pending(), None):  # a pipeline's early stage has no output
+        outputs.append(step(worker, undrafted))
+    rec._collector.catch_up()
+    for output in outputs[:2]:
+        time.sleep(0.02)
+        output.get_output()
+    worker.shutdown()
+    first, second, third = (each.output_delay_ms for each in step_records(tmp_path))
+    assert (first > 19, second > 39, third) == (True, True, None)
 
 
 def test_adaptive_verification_is_recorded_with_the_k_that_ran(clock, serve):
