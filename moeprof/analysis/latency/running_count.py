@@ -161,14 +161,14 @@ class RunningCount:
                     found.stalls.append(stall)
             if (rows := new & (end_s > from_s)).any():
                 since_s = min(since_s, end_s[rows][0] - stretch.period_ms[rows][0] / 1000)
-                _add(found, stretch, itls_of(stretch, stalls), rows)
+                _add(found, stretch, itls_of(stretch, stalls, rows), rows)
             resumed = [each for each in preemptions if _end_s(each) > self._resumed_s.get(key, 0)]
             if resumed:
                 self._resumed_s[key] = max(map(_end_s, resumed))
                 found.stalls += resumed
                 lengths_ms = np.array([s.duration_ms for s in resumed if _end_s(s) > from_s])
                 ones, parts_ms = np.ones(len(lengths_ms)), {"preemption": lengths_ms}
-                found.itls.append(Itls(ones.astype(np.int64), ones, lengths_ms, parts_ms))
+                found.itls.append(Itls(ones, lengths_ms, parts_ms))
         found.stalls.sort(key=lambda stall: stall.unix_s)
         oldest_s = min((each[-1] for each in ends_s), default=-inf) - 2 * _LATE_S
         self._listed = {step: at_s for step, at_s in self._listed.items() if at_s > oldest_s}
@@ -211,6 +211,4 @@ def _add(into: Interval, stretch: Stretch, itls: Itls, rows: Bools) -> None:
     verified = rows & (steps.kind == DECODE) & np.isfinite(steps.accept_len)
     into.verified += float(stretch.batch[verified].sum())
     into.gained += float(stretch.batch[verified] @ steps.accept_len[verified])
-    own = rows[itls.last]
-    parts_ms = {cause: part_ms[own] for cause, part_ms in itls.parts_ms.items()}
-    into.itls.append(Itls(itls.last[own], itls.requests[own], itls.length_ms[own], parts_ms))
+    into.itls.append(itls)

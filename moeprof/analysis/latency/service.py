@@ -19,7 +19,7 @@ from moeprof.analysis.report_data import ItlBin, Latency, Share, Stall, StallTot
 from moeprof.analysis.stats import Groups, known
 from moeprof.core.phases import DECODE
 from moeprof.core.profile import Profile, Track
-from moeprof.core.steps import Bools, Floats, Ints, Timing
+from moeprof.core.steps import Bools, Floats, Timing
 from moeprof.core.traffic import Percentiles
 
 #: A report lists this many of the longest stalls. Its totals count them all.
@@ -68,8 +68,7 @@ class Judged(NamedTuple):
 class Itls(NamedTuple):
     """The ITLs of a stretch."""
 
-    #: The row of the step that each ends with, and the requests that had it.
-    last: Ints
+    #: How many requests had each.
     requests: Floats
     length_ms: Floats
     #: By cause. The rest is `decode`.
@@ -145,14 +144,14 @@ def _add(sums: _Sums, stretch: Stretch, stalls: dict[int, Stall]) -> None:
     for row, stall in stalls.items():
         if 2 * stretch.gap_ms[row] > stall.excess_ms:
             sums.paused[stretch.track].append(stretch.start + row)
-    _, requests, itl_ms, parts_ms, held = itls_of(stretch, stalls)
+    requests, itl_ms, parts_ms, held = itls_of(stretch, stalls)
     sums.itl.add(itl_ms, requests, parts_ms)
     sums.held_ms += float(parts_ms["prefill"] @ requests)
     sums.held += held
     sums.bands.add(stretch, list(stalls))
 
 
-def itls_of(stretch: Stretch, stalls: Mapping[int, Stall]) -> Itls:
+def itls_of(stretch: Stretch, stalls: Mapping[int, Stall], ending: Bools | None = None) -> Itls:
     # By cause: its time in each step, and in the gap after it.
     parts: defaultdict[str, Floats] = defaultdict(lambda: np.zeros((2, len(stretch.steps))))
     plain_ms = np.array([stretch.step_ms, stretch.gap_ms])
@@ -165,11 +164,11 @@ def itls_of(stretch: Stretch, stalls: Mapping[int, Stall]) -> Itls:
     parts["unknown"][0] += plain_ms[0] * ~prompt * (stretch.steps.kind != DECODE)
     parts["unknown"][1] += plain_ms[1]
 
-    itls = stretch.intervals()
+    itls = stretch.intervals(ending)
     parts_ms = {cause: itls.total(ms[0], ms[1]) for cause, ms in parts.items()}
     parts_ms["unknown"] += itls.outside_ms
     held = float(itls.requests @ itls.includes(parts["prefill"][0] > 0))
-    return Itls(itls.last, itls.requests, itls.length_ms, parts_ms, held)
+    return Itls(itls.requests, itls.length_ms, parts_ms, held)
 
 
 def _decoding_ms(stretch: Stretch, prompt: Bools) -> Floats:

@@ -106,10 +106,11 @@ class Stretch:
         waiting_ms = float(self._after_ms[self._waits].sum())
         return found | {"gaps": float(self.gap_ms.sum()), "waiting": waiting_ms}
 
-    def intervals(self) -> TokenIntervals:
-        """Requests that were decoding sit out the prefill steps before their next one.
+    def intervals(self, ending: Bools | None = None) -> TokenIntervals:
+        """The ITLs that end with any step, or with the steps `ending`.
 
-        The others come from the step before.
+        Requests that were decoding sit out the prefill steps before their next one. The others
+        come from the step before.
         """
         rows = np.flatnonzero(self.decoding > 0)
         before, after = rows[:-1], rows[1:]
@@ -122,10 +123,10 @@ class Stretch:
         others[after] -= stayed
         others[0] *= not self.start
         requests = np.concatenate([others[rows], stayed])
-        kept = requests > 0
-        first, last = np.append(rows - 1, before)[kept], np.append(rows, after)[kept]
+        first, last = np.append(rows - 1, before), np.append(rows, after)
+        kept = (requests > 0) & (ending is None or ending[last])
         times = Timeline(self.step_ms, self.gap_ms, self._output_delay_ms(followed), followed)
-        return TokenIntervals(times, first, last, requests[kept])
+        return TokenIntervals(times, first[kept], last[kept], requests[kept])
 
     def _output_delay_ms(self, followed: Bools) -> Floats:
         """From each step's end to its tokens. Where a recording lacks that, it is estimated."""
