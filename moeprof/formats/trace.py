@@ -114,7 +114,7 @@ class StepRecord(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     graphs: Count | None = None
     #: From its end until the engine had its tokens. That spans two clocks, which drift apart, so
     #: only its change from step to step has a meaning.
-    output_delay_ms: float | None = None
+    output_delay_ms: Annotated[float, msgspec.Meta(ge=-1e18, le=1e18)] | None = None
     phases_ms: dict[str, Amount] | None = None
     #: The part of each phase in which the host set the pace.
     paced_ms: dict[str, Amount] | None = None

@@ -58,6 +58,8 @@ class StepReader:
         self._anchor_ms = 0.0
         self._next: tuple[Mark, float] | None = None
         self._decode_ms = 0.0
+        #: Whether this rank gets its steps' tokens, as only some do. None before the first step.
+        self._gets_outputs: bool | None = None
 
     def due(self, clock: Clock, step: Step, now_s: float) -> bool:
         """Whether all that will be known of the step is known, and can be read without waiting."""
@@ -82,7 +84,7 @@ class StepReader:
         if step.next_start is None and not step.last and waiting == 1:
             return True
         if step.from_engine:
-            return not step.output_s
+            return not step.output_s and self._gets_outputs is not False
         if step.accepted_parts:
             return not self._tracker.idle and waiting < FAR_BEHIND_STEPS
         known_k = step.configured_k if step.k is None else step.k
@@ -128,6 +130,8 @@ class StepReader:
         if step.sample is not None:
             with step.sample.fuse:
                 self._add_sample(record, step, step.sample, start_ms, work_ms, length_ms)
+        if step.from_engine:
+            self._gets_outputs = self._gets_outputs or step.output_s > 0
         if step.output_s and clock.is_real:
             output_ms = 1000 * (step.output_s - self._opened_s)
             record.output_delay_ms = round(output_ms - start_ms - record.step_ms, 2)

@@ -162,11 +162,11 @@ def itls_of(stretch: Stretch, stalls: Mapping[int, Stall], ending: Bools | None 
     prompt = stretch.prompt | stretch.beside_prompt
     parts["prefill"][0] = (plain_ms[0] - _decoding_ms(stretch, prompt)).clip(0) * prompt
     parts["unknown"][0] += plain_ms[0] * ~prompt * (stretch.steps.kind != DECODE)
-    parts["unknown"][1] += plain_ms[1]
+    # Tokens that are sent late can take an ITL into a wait for requests.
+    parts["unknown"][1] += plain_ms[1] + stretch.after_ms - stretch.gap_ms
 
     itls = stretch.intervals(ending)
     parts_ms = {cause: itls.total(ms[0], ms[1]) for cause, ms in parts.items()}
-    parts_ms["unknown"] += itls.outside_ms
     held = float(itls.requests @ itls.includes(parts["prefill"][0] > 0))
     return Itls(itls.requests, itls.length_ms, parts_ms, held)
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from moeprof.analysis.latency.token_intervals import Timeline, TokenIntervals
+from moeprof.analysis.stats import Groups
 from moeprof.core.phases import (
     DECODE,
     HOST_BOUND_SHARE,
@@ -24,6 +25,10 @@ from moeprof.core.traffic import Traffic
 #: A long recording is taken this many steps at a time, which bounds the memory.
 STRETCH_STEPS = 1 << 19
 _NEVER_IDLE = 0.01
+#: The host's clock and the device's barely drift apart in this many steps.
+_NEAR_STEPS = 256
+#: A recorder waits about a second for a step's tokens, so a far longer delay is damage.
+_LONGEST_DELAY_MS = 5000
 
 
 def replicas(tracks: Iterable[Track]) -> list[list[Track]]:
@@ -74,15 +79,15 @@ class Stretch:
 
         between_ms = np.append(np.diff(steps.start_ms), steps.step_ms[-1])
         self.step_ms = np.minimum(steps.step_ms, between_ms).clip(0)
-        self._after_ms = (between_ms - self.step_ms).clip(0)
+        self.after_ms = (between_ms - self.step_ms).clip(0)
         self._unseen = np.append((np.diff(steps.seq) != 1) | (steps.kind[:-1] == UNKNOWN), False)
         self._waits = (self.label("waits") > 0) & ~self._unseen
         if not (self.traffic.labels.waits > 0).any() and not len(self.traffic.requests.end_ms):
             # Nothing tells of waits, but a step that decodes had its requests before it began.
-            long = self._after_ms > self.step_ms
+            long = self.after_ms > self.step_ms
             self._waits = np.append(~emits[1:], False) & long & ~self._unseen
         #: The time after each step in which requests were in flight.
-        self.gap_ms = np.where(self._waits | self._unseen, 0, self._after_ms)
+        self.gap_ms = np.where(self._waits | self._unseen, 0, self.after_ms)
         self.period_ms = self.step_ms + self.gap_ms
 
     def label(self, name: str) -> Floats:
@@ -102,8 +107,8 @@ class Stretch:
         """By kind of step, then "gaps" and "waiting". Steps that were left out are "unknown"."""
         by_kind = np.bincount(self.steps.kind, self.step_ms * self.own, len(KINDS)).astype(float)
         found = dict(zip(KINDS, by_kind.tolist(), strict=True))
-        found["unknown"] += float(self._after_ms[self._unseen].sum())
-        waiting_ms = float(self._after_ms[self._waits].sum())
+        found["unknown"] += float(self.after_ms[self._unseen].sum())
+        waiting_ms = float(self.after_ms[self._waits].sum())
         return found | {"gaps": float(self.gap_ms.sum()), "waiting": waiting_ms}
 
     def intervals(self, ending: Bools | None = None) -> TokenIntervals:
@@ -125,16 +130,24 @@ class Stretch:
         requests = np.concatenate([others[rows], stayed])
         first, last = np.append(rows - 1, before), np.append(rows, after)
         kept = (requests > 0) & (ending is None or ending[last])
-        times = Timeline(self.step_ms, self.gap_ms, self._output_delay_ms(followed), followed)
+        times = Timeline(self.step_ms, self.after_ms, self._output_delay_ms(followed), followed)
         return TokenIntervals(times, first[kept], last[kept], requests[kept])
 
     def _output_delay_ms(self, followed: Bools) -> Floats:
         """From each step's end to its tokens. Where a recording lacks that, it is estimated."""
         steps = self.steps
-        if np.isfinite(steps.output_delay_ms).any() or not self._mixed_steps_hold_tokens():
-            return np.asarray(steps.output_delay_ms + (steps.step_ms - self.step_ms))
-        held = followed[:-1] & (steps.kind[1:] == MIXED)
-        return np.append(held * (self.gap_ms[:-1] + self.step_ms[1:]), 0)
+        next_step_ms = followed * np.append(self.gap_ms[:-1] + self.step_ms[1:], 0)
+        if not (known := np.isfinite(steps.output_delay_ms)).any():
+            held = np.append(steps.kind[1:] == MIXED, False) & self._mixed_steps_hold_tokens()
+            return np.where(held, next_step_ms, 0)
+        # A recorded delay spans two clocks. Nearby steps that only decode say what counts as none.
+        delay_ms = steps.output_delay_ms + (steps.step_ms - self.step_ms)
+        near = Groups(np.cumsum(np.append(True, ~followed[:-1]) | (steps.seq % _NEAR_STEPS == 0)))
+        plain = known & ~(self.prompt | np.append(self.prompt[1:], False))
+        delay_ms -= near.median(delay_ms, plain | ~near.has(plain))[near.ids]
+        # The recorder gives up on tokens that a long step holds back.
+        seen = np.abs(delay_ms) < self.step_ms + _LONGEST_DELAY_MS
+        return np.asarray(np.where(seen, delay_ms, next_step_ms))
 
     def _mixed_steps_hold_tokens(self) -> bool:
         """Whether a step's tokens go out only as the mixed step after it ends.

@@ -1,7 +1,7 @@
 """The times between a request's tokens, and the parts of steps that they cover.
 
-An engine that keeps its GPU busy launches a step before it sends the last one's tokens. So an ITL
-can reach into the next step, and the ITL after it then begins as much later.
+An engine that keeps its GPU busy launches a step before it sends the last one's tokens, so an ITL
+can reach into the next step. It can also end within its own, as when the drafter runs last.
 """
 
 from __future__ import annotations
@@ -17,38 +17,36 @@ class Timeline(NamedTuple):
     """A row for each step."""
 
     step_ms: Floats
-    gap_ms: Floats
-    #: From its end to its tokens, or NaN. Only differences are used, so any offset cancels.
+    #: Until the next row begins.
+    after_ms: Floats
+    #: From its end to its tokens.
     output_delay_ms: Floats
     #: The next row is the next step, with no wait for requests before it.
     followed: Bools
 
 
 class TokenIntervals:
-    """Each runs from the tokens of step `first` to those of `last`. Step -1 ends as 0 begins."""
+    """Each runs from the tokens of step `first` to those of `last`, and `requests` had it.
+
+    Where no step follows `first` directly, or it is -1, the ITL begins with the next row.
+    """
 
     def __init__(self, times: Timeline, first: Ints, last: Ints, requests: Floats) -> None:
-        #: `requests` is how many had each.
         self._first, self.last, self.requests = first, last, requests
-        edges_ms = _so_far(times.step_ms, times.gap_ms)
-        since_ms, until_ms = edges_ms[(2 * first + 1).clip(0)], edges_ms[2 * last + 1]
-        first_delay_ms = np.append(np.where(times.followed, times.output_delay_ms, np.nan), np.nan)
-        later_ms = np.nan_to_num(times.output_delay_ms[last] - first_delay_ms[first])
-        self.length_ms: Floats = (until_ms - since_ms + later_ms).clip(0)
-        # A delay can't reach past a wait, or past the last step.
-        limits_ms = np.append(edges_ms[2::2][~times.followed], edges_ms[-1])
-        ahead_ms = limits_ms[np.searchsorted(limits_ms, until_ms)] - until_ms
-        #: The part of each that lies in no step and no gap.
-        self.outside_ms: Floats = (later_ms - ahead_ms).clip(0)
-        since_ms = np.minimum(since_ms - later_ms.clip(max=0), until_ms)
-        until_ms += later_ms.clip(0, ahead_ms)
+        edges_ms = _so_far(times.step_ms, times.after_ms)
+        starts_ms, ends_ms = edges_ms[0::2], edges_ms[1::2]
+        outputs_ms = np.maximum.accumulate(ends_ms + times.output_delay_ms)
+        joined = (first >= 0) & times.followed[first]
+        since_ms = np.where(joined, outputs_ms[first], starts_ms[first + 1])
+        until_ms = np.maximum(outputs_ms[last], since_ms)
+        self.length_ms: Floats = until_ms - since_ms
         places = np.interp([since_ms, until_ms], edges_ms, np.arange(len(edges_ms)))
         #: For both ends of each: the step or gap that it lies in, and how far through.
         self._pieces = np.minimum(places.astype(np.int64), len(edges_ms) - 2)
         self._shares = places - self._pieces
 
     def total(self, in_step: Floats, in_gap: Floats) -> Floats:
-        """Of a quantity in each step and the gap after it. Part of a step gives part of its own."""
+        """Of a quantity in each step and the time after it. Part of one gives part of its own."""
         so_far = _so_far(in_step, in_gap)
         since, until = so_far[self._pieces] + self._shares * np.diff(so_far)[self._pieces]
         return np.asarray(until - since)

@@ -6,7 +6,7 @@ import pytest
 from moeprof.analysis.latency import stretches
 from moeprof.core.setup import Setup
 from tests.analysis.helpers import phases, profile
-from tests.analysis.latency.helpers import recording, report_of, step
+from tests.analysis.latency.helpers import around, recording, report_of, step
 
 
 def shares(found):
@@ -44,7 +44,7 @@ def test_itl_is_the_clients_wherever_in_the_next_step_tokens_go_out(launch_ms, o
     itl = report.latency.itl_ms
     expected = theirs_ms.mean(), *np.percentile(theirs_ms, [50, 99, 100])
     assert (itl.mean, itl.p50, itl.p99, itl.max) == pytest.approx(expected, rel=0.002)
-    added_ms = max(launch_ms - 4, 85) - 5
+    added_ms = max(launch_ms - 5, 85) - 5
     assert report.traffic.prefill_delay_ms == pytest.approx(added_ms, rel=0.001)
     prefill_percent = 100 * 20 * added_ms / theirs_ms.sum()
     assert shares(report.traffic.itl_by_cause)["prefill"] == pytest.approx(prefill_percent, abs=0.1)
@@ -69,10 +69,40 @@ def test_a_delay_before_a_wait_is_not_blamed_on_the_next_requests_prompt():
     assert shares(report.tail).keys() == {"unknown", "decode"}
 
 
-def test_a_step_whose_output_was_not_seen_ends_its_itl_itself():
-    delay_ms = np.where(np.arange(100) == 50, np.nan, 700)
-    itl = report_of([step()] * 100, output_delay_ms=delay_ms).latency.itl_ms
-    assert (itl.mean, itl.max) == pytest.approx((5, 5))
+@pytest.mark.parametrize("unseen", [np.nan, -1e9, 1e300])
+@pytest.mark.parametrize("at", [50, 51])
+def test_a_delay_that_is_unknown_or_damaged_lasts_through_the_next_step(at, unseen):
+    steps = around(step(), step(800, "mixed", decoding=4), step(2500, "mixed", decoding=4))
+    delay_ms = np.array([0.0] * 50 + [800, 2500] + [0] * 51) + 700
+    delay_ms[at] = unseen
+    itl = report_of(steps, output_delay_ms=delay_ms).latency.itl_ms
+    assert itl.mean == pytest.approx(np.mean([each["step_ms"] for each in steps]))
+    assert itl.max == pytest.approx(2500)
+
+
+def test_a_stall_after_a_steps_tokens_is_in_the_next_itl_with_its_cause():
+    steps = around(step(45, seen=[("gc", "", 40)]))
+    report = report_of(steps, output_delay_ms=700 - 40.0 * (np.arange(101) == 50))
+    assert report.latency.itl_ms.max == pytest.approx(45)
+    assert shares(report.traffic.itl_by_cause)["gc"] == pytest.approx(100 * 40 / 545)
+    assert report.tail[0].cause == "gc"
+
+
+def test_a_drafter_that_reads_the_prompt_after_the_tokens_are_out_is_prefill():
+    steps = around(step(105, "mixed", decoding=4))
+    report = report_of(steps, output_delay_ms=-1 - 16.0 * (np.arange(101) == 50))
+    assert report.latency.itl_ms.max == pytest.approx(89)
+    assert report.traffic.prefill_delay_ms == pytest.approx(100)
+
+
+def test_clocks_that_drift_apart_during_a_wait_change_nothing():
+    steps = [*around(step(85, "mixed", decoding=4)), step(gap_ms=4e6, waits=1), step(50, "prefill")]
+    delay_ms = 30.0 * (np.arange(103) == 49)
+    still, drifting = (
+        report_of(steps * 2, output_delay_ms=np.append(delay_ms, delay_ms) + offset_ms)
+        for offset_ms in (0, -80.0 * np.searchsorted([102, 205], np.arange(206), "right"))
+    )
+    assert (drifting.latency, drifting.tail) == (still.latency, still.tail)
 
 
 def test_what_was_seen_overrules_the_estimate():

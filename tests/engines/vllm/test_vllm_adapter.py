@@ -13,6 +13,7 @@ from moeprof.engines.vllm.vllm_steps import read_schedule
 from moeprof.engines.vllm.worker import _open_recorder, attach
 from moeprof.launch import settings
 from moeprof.launch.output_folder import open_recorder
+from moeprof.record import step_reader
 from moeprof.record.hooks.methods import Hooks
 from moeprof.record.step import Step
 from tests.engines.miniatures import IDS, Clock, Part, named, one_layer_model, phases, python_calls
@@ -313,6 +314,19 @@ def test_a_step_waits_to_learn_when_its_tokens_were_read(clock, tmp_path):
     worker.shutdown()
     first, second, third = (each.output_delay_ms for each in step_records(tmp_path))
     assert (first > 19, second > 39, third) == (True, True, None)
+
+
+def test_a_rank_that_gets_no_tokens_soon_stops_waiting_for_them(clock, tmp_path, monkeypatch):
+    worker = make_worker(clock)
+    worker.output = None
+    attach(rec := moeprof.Recorder(tmp_path, clock="host", overhead_percent=0), worker)
+    worker.compile_or_warm_up_model()
+    for hold_s in (0, 3600):
+        monkeypatch.setattr(step_reader, "HOLD_S", hold_s)
+        step(worker), step(worker)
+        rec._collector.catch_up()
+    assert len(step_records(tmp_path)) == 3  # the last waits for the next one's start
+    worker.shutdown()
 
 
 def test_adaptive_verification_is_recorded_with_the_k_that_ran(clock, serve):
