@@ -130,24 +130,25 @@ class Stretch:
         requests = np.concatenate([others[rows], stayed])
         first, last = np.append(rows - 1, before), np.append(rows, after)
         kept = (requests > 0) & (ending is None or ending[last])
-        times = Timeline(self.step_ms, self.after_ms, self._output_delay_ms(followed), followed)
+        times = Timeline(self.step_ms, self.after_ms, *self._output_delays_ms(followed), followed)
         return TokenIntervals(times, first[kept], last[kept], requests[kept])
 
-    def _output_delay_ms(self, followed: Bools) -> Floats:
-        """From each step's end to its tokens. Where a recording lacks that, it is estimated."""
+    def _output_delays_ms(self, followed: Bools) -> tuple[Floats, Floats]:
+        """The delays and offsets of a `Timeline`. If none were recorded, they are estimated."""
         steps = self.steps
         next_step_ms = followed * np.append(self.gap_ms[:-1] + self.step_ms[1:], 0)
         if not (known := np.isfinite(steps.output_delay_ms)).any():
             held = np.append(steps.kind[1:] == MIXED, False) & self._mixed_steps_hold_tokens()
-            return np.where(held, next_step_ms, 0)
+            return np.where(held, next_step_ms, 0), np.zeros(len(steps))
         # A recorded delay spans two clocks. Nearby steps that only decode say what counts as none.
         delay_ms = steps.output_delay_ms + (steps.step_ms - self.step_ms)
         near = Groups(np.cumsum(np.append(True, ~followed[:-1]) | (steps.seq % _NEAR_STEPS == 0)))
         plain = known & ~(self.prompt | np.append(self.prompt[1:], False))
-        delay_ms -= near.median(delay_ms, plain | ~near.has(plain))[near.ids]
+        offset_ms = near.median(delay_ms, plain | ~near.has(plain))[near.ids]
+        delay_ms -= offset_ms
         # The recorder gives up on tokens that a long step holds back.
         seen = np.abs(delay_ms) < self.step_ms + _LONGEST_DELAY_MS
-        return np.asarray(np.where(seen, delay_ms, next_step_ms))
+        return np.where(seen, delay_ms, next_step_ms), offset_ms
 
     def _mixed_steps_hold_tokens(self) -> bool:
         """Whether a step's tokens go out only as the mixed step after it ends.

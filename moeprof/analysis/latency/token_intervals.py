@@ -21,6 +21,9 @@ class Timeline(NamedTuple):
     after_ms: Floats
     #: From its end to its tokens.
     output_delay_ms: Floats
+    #: What was taken off that delay as the offset between two clocks, or NaN. It is an estimate,
+    #: so both ends of an ITL use the same one.
+    offset_ms: Floats
     #: The next row is the next step, with no wait for requests before it.
     followed: Bools
 
@@ -37,7 +40,8 @@ class TokenIntervals:
         starts_ms, ends_ms = edges_ms[0::2], edges_ms[1::2]
         outputs_ms = np.maximum.accumulate(ends_ms + times.output_delay_ms)
         joined = (first >= 0) & times.followed[first]
-        since_ms = np.where(joined, outputs_ms[first], starts_ms[first + 1])
+        shift_ms = np.nan_to_num(times.offset_ms[first] - times.offset_ms[last])
+        since_ms = np.where(joined, outputs_ms[first] + shift_ms, starts_ms[first + 1])
         until_ms = np.maximum(outputs_ms[last], since_ms)
         self.length_ms: Floats = until_ms - since_ms
         places = np.interp([since_ms, until_ms], edges_ms, np.arange(len(edges_ms)))
