@@ -55,7 +55,8 @@ def start_prometheus(cleanup, folder, target_port):
     port, config = free_port(), shutil.copytree(EXAMPLES, folder) / "prometheus.yml"
     config.write_text(config.read_text().replace("9464", str(target_port)).replace(" 5s", " 1s"))
     flags = f"--config.file={config}", f"--web.listen-address=127.0.0.1:{port}"
-    started(cleanup, "prometheus", *flags, cwd=folder)
+    # Debian's build would otherwise keep every run's series in one folder of the system's.
+    started(cleanup, "prometheus", *flags, f"--storage.tsdb.path={folder / 'data'}", cwd=folder)
     return query
 
 
