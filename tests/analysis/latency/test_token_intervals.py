@@ -139,5 +139,6 @@ def test_at_a_common_mix_half_of_a_long_prompt_is_not_like_a_whole_short_one():
 def test_a_lasting_change_of_the_delay_is_in_one_itl_wherever_it_falls():
     for at in (100, 256, 300):
         delay_ms = 700 + 4.0 * (np.arange(1001) >= at)
-        itl = report_of([step(kind="prefill")] + [step()] * 1000, output_delay_ms=delay_ms).latency.itl_ms
+        steps = [step(kind="prefill")] + [step()] * 1000
+        itl = report_of(steps, output_delay_ms=delay_ms).latency.itl_ms
         assert (itl.mean, itl.max) == pytest.approx((5.004, 9))
