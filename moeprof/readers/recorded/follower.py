@@ -102,8 +102,23 @@ class Tail:
         self._add(events)
         self.damaged += stream.damaged
         was_quiet = not self.written_s and time.time() - status.st_mtime > _QUIET_S
-        self.written_s, self.quiet_looks = status.st_mtime, int(was_quiet)
+        self.written_s, self.quiet_looks = status.st_mtime, was_quiet * self._looks_to_write
         return True
+
+    @property
+    def _looks_to_write(self) -> int:
+        """Beside a busy server, a recorder may take two seconds, which is two looks."""
+        return 1 if self.idle or self.closed else 2
+
+    @property
+    def quiet(self) -> bool:
+        """It has had time to write all that it knows of the steps in its file."""
+        return self.quiet_looks >= self._looks_to_write
+
+    @property
+    def spent(self) -> bool:
+        """It was quiet at the look before this one too."""
+        return self.quiet_looks > self._looks_to_write
 
     def age(self) -> None:
         """A new look begins."""
@@ -246,7 +261,7 @@ class Follower:
             self._versions[source.path] = _version(status)
         self._looked, self.current = True, []
         for recording, tail in self._tails.items():
-            if self._starts[recording].ended_s >= began_s or tail.quiet_looks < 2:
+            if self._starts[recording].ended_s >= began_s or not tail.spent:
                 self.current.append(tail)
             else:
                 tail.forget()

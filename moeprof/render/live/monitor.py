@@ -14,7 +14,7 @@ from moeprof.analysis.ranks import RanksResult, analyse_ranks
 from moeprof.core.profile import Profile, Track
 from moeprof.readers.recorded.follower import Follower, Tail
 
-#: Longer than a recorder's period, so that a file that has not grown between two looks is quiet.
+#: Longer than a recorder's period, and half of the most that it takes to write a step.
 LOOK_EVERY_S = 1.0
 #: Where ranks are many, looks are spaced so that they take about this share of a core.
 _CORE_SHARE = 0.035
@@ -47,11 +47,11 @@ class Monitor:
         self.follower.look()
         before_s, self._looked_s = self._looked_s, time.monotonic()
         tails = self.follower.current
-        if all(tail.quiet_looks > 1 for tail in tails):
+        if all(tail.spent for tail in tails):
             return self.count.rest(self._looked_s - before_s)
-        thorough = self._looked_s > self._thorough_s or all(tail.quiet_looks for tail in tails)
+        thorough = self._looked_s > self._thorough_s or all(tail.quiet for tail in tails)
         self.tracks = self.follower.tracks(every_history=thorough)
-        quiet = {track for track, tail in self.tracks.items() if tail.quiet_looks}
+        quiet = {track for track, tail in self.tracks.items() if tail.quiet}
         closed = {track for track, tail in self.tracks.items() if tail.closed}
         found = self.count.count([*self.tracks], quiet, closed)
         if thorough and self.tracks:

@@ -62,6 +62,15 @@ def test_a_stall_waits_for_evidence_that_another_rank_writes_later(tmp_path):
     assert [(s.cause, s.rank) for s in monitor.look().stalls] == [("compile", 1)]
 
 
+def test_a_stall_waits_for_evidence_from_a_busy_recorder_that_misses_a_look(tmp_path):
+    rank, monitor = Rank(tmp_path), monitor_of(tmp_path)
+    rank.write(*usual(), 800, 10, 10)
+    assert [*monitor.look().stalls, *monitor.look().stalls] == []
+    rank.writer.write([rank.cause(50, "descheduled", "", 790)], idle=False)
+    rank.write(*usual(80))
+    assert [stall.cause for stall in monitor.look().stalls] == ["descheduled"]
+
+
 def test_a_first_step_shows_as_a_stall_once_there_are_steps_like_it(tmp_path):
     rank, monitor, found = Rank(tmp_path), monitor_of(tmp_path), []
     for first in (PROMPT | {"step_ms": 900}, PROMPT, PROMPT, PROMPT):
