@@ -25,14 +25,13 @@ from benchmarks.engine import against_cupti, cost, runs, sglang_counts
 from benchmarks.engine.runs import surviving
 from benchmarks.engine.servers import mixed_traffic
 from benchmarks.engine.sglang_servers import SglangServer, save_models
+from moeprof.record.deadline import WRITTEN_WITHIN_S
 
 #: The parts that can be left out.
 PARTS = ("cost", "mixed", "cupti")
 #: The first server of each arm has room for the mixed traffic. 10,000 tokens take 1 GB.
 LARGE_CACHE_TOKENS, SMALL_CACHE_TOKENS = 36_000, 12_000
 PEAK_REQUESTS_PER_S = 10
-#: For the last steps to reach the traces.
-WRITTEN_WITHIN_S = 2
 
 
 class Run:

@@ -54,5 +54,9 @@ def report_of(steps, **others):
     return profile(recording(steps, **others)).report()
 
 
+def shares(found):
+    return {share.cause: share.percent for share in found}
+
+
 def around(*steps, **labels):
     return [step(**labels)] * 50 + [*steps] + [step(**labels)] * 50

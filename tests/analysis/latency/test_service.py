@@ -12,11 +12,7 @@ from moeprof.analysis.latency import stretches
 from moeprof.core.phases import KINDS
 from moeprof.core.setup import Setup
 from tests.analysis.helpers import phases, profile, words
-from tests.analysis.latency.helpers import around, recording, report_of, step
-
-
-def shares(found):
-    return {share.cause: share.percent for share in found}
+from tests.analysis.latency.helpers import around, recording, report_of, shares, step
 
 
 def test_a_pause_between_steps_slows_the_requests_in_flight(tmp_path):

@@ -6,11 +6,7 @@ import pytest
 from moeprof.analysis.latency import stretches
 from moeprof.core.setup import Setup
 from tests.analysis.helpers import phases, profile
-from tests.analysis.latency.helpers import around, recording, report_of, step
-
-
-def shares(found):
-    return {share.cause: share.percent for share in found}
+from tests.analysis.latency.helpers import around, recording, report_of, shares, step
 
 
 def engine(launch_ms, sleeps_ms=None):
