@@ -12,7 +12,6 @@ import sys
 import tempfile
 import time
 from dataclasses import replace
-from datetime import datetime, timezone
 from pathlib import Path
 from resource import RUSAGE_CHILDREN, getrusage
 
@@ -88,25 +87,25 @@ def simulated(seeds):
 
 
 def real(folder):
-    """The traffic's second run is the one judged, since the other servers are warm by then too."""
+    """From the first 40 s of the recorded server, against other servers under the same traffic."""
     results = json.loads((folder / "results.json").read_text())
-    played = results["mixed_again"]
-    since, until = (
-        datetime.fromtimestamp(played[name], timezone.utc).isoformat()
-        for name in ("began_unix_s", "ended_unix_s")
-    )
-    advice = moeprof.load(folder / "production" / "trace", since=since, until=until).advise()
+    advice = moeprof.load(folder / "production" / "mixed").advise()
     print(advice)
-    seen = {advice.baseline[0].k: played["result"], **results.get("other_traffic", {})}
-    truth_ms = {
-        int(k): np.mean([np.ptp(r["chunks_ms"]) / (r["output_tokens"] - 1) for r in requests])
-        for k, requests in seen.items()
-    }
+    ran = advice.baseline[0].k
+    seen = {ran: results["mixed"]["result"], **results.get("other_traffic", {})}
+    truth_ms = {int(k): _clients_tpot_ms(requests) for k, requests in seen.items()}
     print("The clients' mean TPOT:", *(f"{k}: {ms:.2f}" for k, ms in sorted(truth_ms.items())))
     judge("Errors; ! is outside the interval ", advice, truth_ms)
     nearest = min(truth_ms, key=lambda k: abs(k - advice.fixed_k))
     loss = truth_ms[nearest] / min(truth_ms.values()) - 1
     print(f"\nk = {advice.fixed_k} is advised. The nearest that ran, {nearest}, loses {loss:.1%}.")
+    for tokens, requests in results.get("larger_graphs", {}).items():
+        gain = truth_ms[ran] / _clients_tpot_ms(requests) - 1
+        print(f"Graphs of {tokens} tokens gained {gain:+.1%}. Advised: {advice.larger_graphs}")
+
+
+def _clients_tpot_ms(requests):
+    return np.mean([np.ptp(each["chunks_ms"]) / (each["output_tokens"] - 1) for each in requests])
 
 
 def hour():

@@ -3,9 +3,10 @@
     python -m benchmarks.engine qwen3 results/   # or kimi or mixtral; needs an 80 GB GPU
     python -m benchmarks.engine qwen3 results/ --summarise-only
 
-Ten servers of one model start side by side, and take turns on the GPU. Six give the cost: three run
-under `moeprof run`, and three never load it. One is recorded under mixed traffic at k = 3. The last
-three run at other k, without moeprof.
+Eleven servers of one model start side by side, and take turns on the GPU. Six give the cost, or as
+many as `--servers` says: half run under `moeprof run`, and half never load it. One is recorded
+under mixed traffic at k = 3. The last four run without moeprof: three at other k, and one with the
+larger CUDA graphs that `moeprof advise` suggests.
 """
 
 import argparse
@@ -22,9 +23,9 @@ from benchmarks.engine.servers import Server, mixed_traffic, save_model
 #: The parts that can be left out.
 PARTS = (
     *("mixed_again", "steady", "stalls", "later", "cost", "same_k", "other_k", "other_traffic"),
-    *("sampled", "cupti", "profilers", "routed_ids"),
+    *("larger_graphs", "sampled", "cupti", "profilers", "routed_ids"),
 )
-OTHER_K = (0, 1, 6)
+OTHER_K, LARGER_GRAPH_TOKENS = (0, 1, 6), 512
 #: Of the cache that a token takes in the Qwen3 shape.
 CACHE_SHARE = {"kimi": 0.62, "mixtral": 0.68}
 
@@ -45,6 +46,10 @@ class Run:
 
         self.large = start("production", 3.6, recorded=True)
         self.others = [start(f"k{k}", 3.6, k=k) for k in OTHER_K * ("other_k" not in self.skip)]
+        self.with_graphs = [
+            start("larger_graphs", 3.6, graph_tokens=tokens)
+            for tokens in [LARGER_GRAPH_TOKENS] * ("larger_graphs" not in self.skip)
+        ]
         self.small = [
             start(f"server{n}", 0.7, recorded=n % 2 == 1, max_tokens=4096)
             for n in range(count * ("cost" not in self.skip))
@@ -53,6 +58,7 @@ class Run:
     def wait(self):
         with ThreadPoolExecutor(len(self.servers)) as pool:
             list(pool.map(Server.wait, self.servers))
+            list(pool.map(other_k.warm, self.others + self.with_graphs))
 
     def keep(self, name, work):
         if name not in self.skip:
@@ -73,8 +79,6 @@ class Run:
         keep("cost", lambda: cost.measure(small, rounds))
         keep("has_moeprof", lambda: [(s.recorded, s.call("has_moeprof")) for s in small])
         keep("memory_mb", lambda: [{"recorded": s.recorded, **s.memory_mb()} for s in small])
-        traffic = mixed_traffic(40 * scale, 10 * scale)
-        keep("other_traffic", lambda: {server.k: server.play(traffic) for server in others})
         keep("cloned_nodes", lambda: large.call("count_clones"))
         keep("hooks_us", lambda: production.measure_hooks(large))
         keep("sampled", lambda: production.measure_sampled_steps(large, scale))
@@ -82,6 +86,9 @@ class Run:
             keep("cupti", lambda: against_cupti.measure(small[1], small[0]))
             keep("profilers", lambda: cost.measure_torch_profiler(small[::2][-2:]))
         keep("routed_ids", lambda: check_routed_ids(large))
+        traffic = mixed_traffic(40 * scale, 10 * scale)
+        keep("larger_graphs", lambda: {s.graph_tokens: s.play(traffic) for s in self.with_graphs})
+        keep("other_traffic", lambda: {server.k: server.play(traffic) for server in others})
         time.sleep(2)  # for the last steps to be written
 
 

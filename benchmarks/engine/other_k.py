@@ -10,10 +10,24 @@ from benchmarks.engine.servers import acceptance
 #: Batch size and prompt tokens.
 CELLS = (*((batch, 500) for batch in (1, 2, 3, 4, 8, 12, 16, 24)), (1, 10_000), (4, 4000))
 STEPS = 75
+#: Triton compiles the experts' kernel anew for each range of tokens, and for odd and even counts.
+WARM_PROMPTS = [round(16 * 1.5**power) + odd for power in range(12) for odd in (0, 1)]
+
+
+def warm(server):
+    """This fills Triton's cache on disk too, so the recorded server needn't compile either."""
+    for prompt_tokens in WARM_PROMPTS:
+        server.play([(0, prompt_tokens, 2)])
 
 
 def measure(server, scale=1.0):
-    """A row for each cell. A tenth of the steps is left out at each end, with any compile."""
+    """Each cell's row from the faster of two passes, since a busy host can slow a whole cell."""
+    passes = zip(_one_pass(server, scale), _one_pass(server, scale), strict=True)
+    return [min(rows, key=lambda row: row["step_ms"]) for rows in passes]
+
+
+def _one_pass(server, scale):
+    """A tenth of a cell's steps is left out at each end, with any compile."""
     rows, tokens = [], round(STEPS * (1 + sum(acceptance(server.k))))
     cost.burst(server, 2)
     for batch, prompt_tokens in CELLS[: round(len(CELLS) * scale)]:

@@ -89,15 +89,19 @@ def save_model(folder, shape):
 class Server:
     """Starts at once, under `moeprof run` if `recorded`. Its log and trace go in `folder`."""
 
-    def __init__(self, model, folder, *, cache_gib, recorded=False, k=K, max_tokens=12288):
+    def __init__(
+        self, model, folder, *, cache_gib, recorded=False, k=K, max_tokens=12288, graph_tokens=None
+    ):
         self.folder, self.recorded, self.k, self.port = Path(folder), recorded, k, free_port()
         self.folder.mkdir(parents=True)
-        self.on_cpu = model.name.startswith("tiny")
+        self.on_cpu, self.graph_tokens = model.name.startswith("tiny"), graph_tokens
         words = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]
         words += ["--host", "127.0.0.1", "--port", self.port, "--load-format", "dummy"]
         words += ["--dtype", "bfloat16", "--max-model-len", max_tokens, "--max-num-seqs", 32]
         words += ["--max-num-batched-tokens", 2048, "--no-enable-prefix-caching"]
         words += ["--worker-extension-cls", "benchmarks.engine.worker.Extension"]
+        if graph_tokens:
+            words += ["--max-cudagraph-capture-size", graph_tokens]
         drafts = {"method": "ngram", "num_speculative_tokens": k}
         if self.on_cpu:
             words += ["--enforce-eager"]

@@ -79,9 +79,10 @@ class SglangServer(Server):
         self.folder, self.recorded, self.k, self.port = Path(folder), recorded, K, free_port()
         self.folder.mkdir(parents=True)
         self.on_cpu, self.pid = model.name.startswith("tiny"), None
-        self.key = secrets.token_hex()  # which the route that `call` uses asks for
+        key = secrets.token_hex()  # which the route that `call` uses asks for
+        self.headers = {"Authorization": f"Bearer {key}"}
         words = [sys.executable, "-m", "benchmarks.engine.sglang_launcher"]
-        words += ["--admin-api-key", self.key]
+        words += ["--admin-api-key", key]
         words += ["--host", "127.0.0.1", "--port", self.port, *_arguments(model, cache_tokens)]
         settings = SETTINGS | {
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self.folder / 'store'}"
@@ -112,8 +113,7 @@ class SglangServer(Server):
         """Run a method of `sglang_scheduler.Extension`."""
         path = self.folder / "answer.json"
         call = json.dumps([str(path), method, arguments])
-        headers = {"Authorization": f"Bearer {self.key}"}
-        self.post("/set_internal_state", json={"server_args": {call: None}}, headers=headers)
+        self.post("/set_internal_state", json={"server_args": {call: None}}, headers=self.headers)
         answer = json.loads(path.read_text())
         path.unlink()
         if "error" in answer:
@@ -126,6 +126,8 @@ class SglangServer(Server):
             with suppress(httpx.TransportError):
                 # The port is open before the server answers, so a call would outlast the limit.
                 httpx.get(f"http://127.0.0.1:{self.port}/model_info", timeout=2, trust_env=False)
+                # SGLang does this itself, but with no warm-up it can ask before it is listening.
+                self.post("/freeze_gc", headers=self.headers)
                 self.pid = self.call("get_ready")
                 return
             time.sleep(0.5)
