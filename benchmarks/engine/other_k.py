@@ -15,7 +15,6 @@ WARM_PROMPTS = [round(16 * 1.5**power) + odd for power in range(12) for odd in (
 
 
 def warm(server):
-    """This fills Triton's cache on disk too, so the recorded server needn't compile either."""
     for prompt_tokens in WARM_PROMPTS:
         server.play([(0, prompt_tokens, 2)])
 

@@ -22,6 +22,7 @@ def sglang() -> None:
     if settings.output_folder():
         _when_imported("sglang.srt.managers.scheduler", _sglang_scheduler)
         _when_imported("sglang.srt.entrypoints.engine", _sglang_engine)
+        _when_imported("sglang.srt.observability.req_time_stats", _sglang_statistics)
 
 
 @functools.cache  # an engine may call its plugins again, in a process that it forked
@@ -65,3 +66,9 @@ def _sglang_engine(module: ModuleType) -> None:
     from moeprof.engines.sglang import engine
 
     engine.install(module)
+
+
+def _sglang_statistics(module: ModuleType) -> None:
+    from moeprof.engines.sglang import arrivals
+
+    arrivals.install(module)

@@ -10,6 +10,7 @@ import pytest
 
 from moeprof.core.phases import DECODE, PHASE_INDEX
 from tests.engines.offline import run_script
+from tests.engines.programs.sglang_offline import TOKENISING_S
 from tests.engines.vllm_server import make_tiny_moe, ngram
 from tests.record.helpers import table_rows
 
@@ -151,6 +152,9 @@ def test_sglang_on_two_ranks_with_a_draft_model(models, tmp_path):
     theirs = [(answer["prompt_tokens"], answer["completion_tokens"]) for answer in run.theirs]
     assert ([(row["prompt_tokens"], row["output_tokens"]) for row in first], second) == (theirs, [])
     assert all(row["queue_us"] < row["first_token_us"] < row["end_us"] for row in first)
+    for row, answer in zip(first, run.theirs, strict=True):
+        assert row["queue_us"] > 1e6 * TOKENISING_S
+        assert row["end_us"] / 1e6 == pytest.approx(answer["e2e_latency"], abs=TOKENISING_S / 2)
     setup = run.profile.tracks[0].setup
     assert (setup.engine, setup.engine_version, setup.drafter) == ("sglang", "1.0.1", "standalone")
     assert (setup.num_experts, setup.top_k, setup.moe_layers) == (8, 2, 2)

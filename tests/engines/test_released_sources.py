@@ -114,9 +114,12 @@ SGLANG_NAMES = {
         "forward_mode is_extend_in_batch reqs decoding_reqs extend_num_tokens"
     ),
     "observability/req_time_stats.py:SchedulerReqTimeStats": (
-        "created_time scheduler_recv_time forward_entry_time set_forward_entry_time() "
+        "scheduler_recv_time forward_entry_time set_forward_entry_time() "
         "set_prefill_finished_time() set_completion_time()"
     ),
+    "observability/req_time_stats.py:ReqTimeStatsBase": "new_from_obj()",
+    "observability/req_time_stats.py:APIServerReqTimeStats": "created_time __getstate__()",
+    "observability/req_time_stats.py:DPControllerReqTimeStats": "created_time __getstate__()",
     "managers/utils.py:GenerationBatchResult": (
         "num_correct_drafts_per_req_cpu speculative_num_draft_tokens"
     ),

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakValueDictionary
 
+from moeprof.engines.sglang.arrivals import arrived_unix_s
 from moeprof.record.fuses import Fuse
 from moeprof.record.hooks.methods import Hooks, Original
 from moeprof.record.request_times import Request
@@ -38,11 +39,8 @@ class RequestHooks:
             self._after(type(stats), "set_forward_entry_time", lambda times, _: times.scheduled())
             self._after(type(stats), "set_prefill_finished_time", lambda times, _: times.token())
             self._after(type(stats), "set_completion_time", _end)
-        # SGLang has put the API server's time on this process's `perf_counter`.
-        arrived_s = stats.created_time or stats.scheduler_recv_time or time.perf_counter()
-        arrived_unix_s = time.time() - (time.perf_counter() - arrived_s)
         tell, prompt_tokens = self._hooks.rec.tracker.requests.append, len(request.origin_input_ids)
-        setattr(request, _TIMES, Request(tell, time.time, prompt_tokens, arrived_unix_s))
+        setattr(request, _TIMES, Request(tell, time.time, prompt_tokens, arrived_unix_s(stats)))
         self._requests[id(stats)] = request
 
     def _after(self, kind: type, name: str, then: Callable[[Request, Any], None]) -> None:

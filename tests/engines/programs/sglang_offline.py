@@ -7,6 +7,7 @@ Packages that it imports but doesn't call on this path are empty.
 import json
 import multiprocessing
 import sys
+import time
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -14,6 +15,8 @@ from unittest.mock import MagicMock
 
 ABSENT = ("sgl_kernel", "torchvision", "IPython")
 TOKENS = 8
+#: Planted before each request reaches the scheduler.
+TOKENISING_S = 0.4
 
 
 class Empty(ModuleType):
@@ -73,6 +76,9 @@ def main(model, options, result):
         mem_fraction_static=0.9,
         **json.loads(options),
     )
+    from sglang.srt.observability.req_time_stats import APIServerReqTimeStats
+
+    APIServerReqTimeStats.set_tokenize_finish_time = lambda stats: time.sleep(TOKENISING_S)
     greedy = {"temperature": 0, "max_new_tokens": TOKENS, "ignore_eos": True}
     answers = [engine.generate(prompt, greedy) for prompt in ("one two three one", "The quick")]
     engine.shutdown()  # at once: the last steps must still reach the trace
