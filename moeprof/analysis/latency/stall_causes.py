@@ -167,6 +167,10 @@ def _against_likes(stretch: Stretch, interrupted_ms: Floats) -> tuple[Bools, Flo
             longer = np.maximum(context[rows] / np.median(context[peers]), 1)
             stalled[rows] = period_ms[rows] > 2 * usual_ms[rows] * longer
         # It needs no likes if it was seen to be interrupted for most of its time.
-        seen = rare & ~stalled & (2 * interrupted_ms > period_ms)
-        stalled[seen], usual_ms[seen] = True, (period_ms - interrupted_ms).clip(0)[seen]
+        for row in np.flatnonzero(rare & ~stalled & (2 * interrupted_ms > period_ms)):
+            # The device may have worked on meanwhile, for as long as the next smaller steps take.
+            smaller = ~rare & (ways == ways[row]) & (tokens <= tokens[row])
+            nearest_ms = usual_ms[smaller & (tokens == tokens[smaller].max(initial=0))]
+            least_ms = min(nearest_ms.min(), period_ms[row]) if len(nearest_ms) else 0
+            stalled[row], usual_ms[row] = True, max(period_ms[row] - interrupted_ms[row], least_ms)
     return stalled, usual_ms

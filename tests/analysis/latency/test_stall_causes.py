@@ -132,3 +132,10 @@ def test_a_step_with_no_likes_stalls_if_it_was_seen_held_up_for_most_of_its_time
 ):
     lone = step(1000, "mixed", prefill_tokens=500, seen=[(cause, "detail", held_ms)])
     assert causes(report_of(around(lone))) == [(cause, "detail")] * stalls
+
+
+@pytest.mark.parametrize(("step_ms", "excess_ms"), [(14, []), (24, [19])])
+def test_a_hold_up_that_the_device_worked_through_is_not_counted_as_lost(step_ms, excess_ms):
+    """The steps around it take 5 ms for fewer requests, so it can't usually take 1 ms."""
+    lone = step(step_ms, batch=17, seen=[("gc", "generation 2", step_ms - 1)])
+    assert [stall.excess_ms for stall in report_of(around(lone)).stalls] == pytest.approx(excess_ms)
