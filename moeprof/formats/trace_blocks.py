@@ -73,8 +73,6 @@ TABLES = {
     ],
     "passes": ["sample", "duration_ns"],
 }
-#: A trace may lack these columns, whose values are then unknown.
-OPTIONAL_COLUMNS = {"output_delay_us"}
 #: These columns hold each value's difference from the one above it.
 _DIFFERENCED = ("seq", "start_ns")
 MAX_BLOCK_BYTES = 64 << 20

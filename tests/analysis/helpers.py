@@ -1,4 +1,4 @@
-"""Small simulated profiles whose answers can be worked out by hand."""
+"""Small simulated profiles whose answers can be worked out by hand, and two real ones."""
 
 from dataclasses import fields
 
@@ -9,7 +9,12 @@ from moeprof.core.phases import PHASE_INDEX, PHASES
 from moeprof.core.profile import Track
 from moeprof.core.setup import Setup
 from moeprof.core.steps import Steps
+from tests.conftest import ROOT
 
+#: Two real recordings of vLLM on an H200 under the same traffic. In the second, decode steps often
+#: wait for the host, and the times of the steps' tokens are unknown.
+NOTEBOOK_TRACE = ROOT / "notebooks" / "vllm_traffic.json.gz"
+SLOW_HOST_TRACE = ROOT / "tests" / "analysis" / "slow_host.json.gz"
 _TRACK_FIELDS = {field.name for field in fields(Track)}
 
 

@@ -13,9 +13,8 @@ from moeprof.analysis.cells import thinning
 from moeprof.cli.app import main
 from moeprof.core.traffic import Requests
 from moeprof.readers.recorded import growing_column
-from tests.analysis.helpers import profile, words
+from tests.analysis.helpers import NOTEBOOK_TRACE, SLOW_HOST_TRACE, profile, words
 from tests.bench import helpers as bench
-from tests.conftest import ROOT
 
 
 def record(path, *, batches=(8, 32), k=3, accepted=2, decode_ms=5, prefill_ms=40, slow_every=0):
@@ -91,9 +90,9 @@ def test_a_cell_that_fails_the_gate_leads_the_answer(base, tmp_path):
     assert words(result).index("B is slower in 1 of") < words(result).index("Inconclusive")
 
 
+@pytest.mark.parametrize("path", [NOTEBOOK_TRACE, SLOW_HOST_TRACE], ids=lambda path: path.name)
 @pytest.mark.parametrize("split", ["12s", "20s", "28s"])
-def test_a_real_server_on_an_unsteady_host_passes_against_itself(split):
-    path = ROOT / "notebooks" / "vllm_traffic.json.gz"
+def test_a_real_server_on_an_unsteady_host_passes_against_itself(path, split):
     result = moeprof.load(path, until=split).compare(moeprof.load(path, since=split))
     assert (result.verdict, result.regressions(5)) == ("inconclusive", ())
 

@@ -73,7 +73,7 @@ def test_little_outside_the_window_is_unpacked(hour, monkeypatch):
 
 def test_a_window_of_an_engine_that_holds_no_sample_asks_for_a_longer_one():
     window = {"since": "2027-01-02T17:22:48Z", "until": "2027-01-02T17:22:54Z"}
-    text = helpers.words(load(ROOT / "notebooks" / "vllm_traffic.json.gz", **window).report())
+    text = helpers.words(load(helpers.SLOW_HOST_TRACE, **window).report())
     assert "none of these steps was split" in text
     assert "too few steps have phases" in text
     assert "attach the model" not in text

@@ -109,7 +109,7 @@ def _step(row):
     flags = {name: bool(row[name]) for name in ("sampled", "untimed", "waits")}
     speculating = None if row["speculating"] is None else bool(row["speculating"])
     labels = {"kind": KIND_CODES[row["kind"]], "step_ms": row["step_ns"] / 1e6}
-    if row.get("output_delay_us") is not None:
+    if row["output_delay_us"] is not None:
         labels["output_delay_ms"] = row["output_delay_us"] / 1e3
     return msgspec.convert(row | flags | labels | {"speculating": speculating}, StepRecord)
 

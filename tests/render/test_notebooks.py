@@ -81,7 +81,7 @@ def test_the_walk_from_a_spike_ends_in_a_setting(execute, tmp_path):
     pytest.importorskip("pandas")
     shutil.copy(ROOT / "notebooks" / "vllm_traffic.json.gz", tmp_path)
     text = text_of(execute("chase_a_spike"))
-    assert "1,580 ms  compile  fused_moe_kernel" in text
+    assert "1,237 ms  compile  fused_moe_kernel" in text
     assert "The most to gain is in compiling" in text
     assert re.search(r"slowest 1% +prefill 8\d%", text)
     assert re.search(r'"method": "eagle3", "num_speculative_tokens": [4-7]', text)

@@ -19,7 +19,7 @@ from moeprof.formats.trace import (
     NotesEvent,
     ReadingEvent,
 )
-from moeprof.formats.trace_blocks import OPTIONAL_COLUMNS, TABLES
+from moeprof.formats.trace_blocks import TABLES
 from moeprof.formats.trace_format_1 import PhaseEvent, StepEvent, as_blocks
 from moeprof.readers.source import Source
 
@@ -63,7 +63,7 @@ def read_header(source: Source) -> Header:
         header.tables = header.tables if header.format > 1 else [*TABLES.items()]
         for table, columns in TABLES.items():
             stated = dict(header.tables).get(table, () if table == "steps" else columns)
-            if not set(columns) <= {*stated, *OPTIONAL_COLUMNS}:
+            if not set(columns) <= set(stated):
                 raise msgspec.DecodeError(f"columns of {table} are missing")
         return header
     except _FAULTS as error:

@@ -3,7 +3,6 @@
 import json
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,10 +17,9 @@ from moeprof.analysis.advice.what_if import _line
 from moeprof.api import Profile
 from moeprof.cli.app import app
 from moeprof.core.errors import MoeprofError
-from tests.analysis.helpers import words
+from tests.analysis.helpers import NOTEBOOK_TRACE, SLOW_HOST_TRACE, words
 
 BUSY = World(requests=100, requests_per_s=22, output_tokens=80, max_requests=32)
-NOTEBOOK_TRACE = Path(__file__).parents[3] / "notebooks/vllm_traffic.json.gz"
 recorded = cache(serve)
 
 
@@ -127,15 +125,16 @@ def test_a_schedule_has_few_ranges_with_falling_k_that_clearly_gain(best, penalt
     assert ks == (None if found is None else [each.k for each in ranges_of(found)])
 
 
-def test_where_k_gains_by_vllms_larger_graphs_the_graphs_are_advised():
-    advice = moeprof.load(NOTEBOOK_TRACE).advise()
+@pytest.mark.parametrize(("trace", "gained_percent"), [(NOTEBOOK_TRACE, 24), (SLOW_HOST_TRACE, 31)])
+def test_where_k_gains_by_vllms_larger_graphs_the_graphs_are_advised(trace, gained_percent):
+    """A real server at k = 6 gained that much on this traffic."""
+    advice = moeprof.load(trace).advise()
     assert advice.schedule == ()
     assert advice.larger_graphs.tokens == 512
     assert advice.larger_graphs.gain_percent.value > advice.gain_percent.value
     assert advice.larger_graphs.k_adds_percent < 3
     assert "--max-cudagraph-capture-size 512" in words(advice).partition("change only k")[0]
-    # A real server at k = 6 gained 31% on this traffic.
-    assert advice.options[6].gain_percent.low < 31 < advice.options[6].gain_percent.high
+    assert advice.options[6].gain_percent.low < gained_percent < advice.options[6].gain_percent.high
 
 
 def test_another_engine_is_not_promised_the_gain_of_vllms_graphs():

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
+import moeprof
 from moeprof.analysis.latency import stretches
 from moeprof.core.setup import Setup
-from tests.analysis.helpers import phases, profile
+from tests.analysis.helpers import NOTEBOOK_TRACE, phases, profile
 from tests.analysis.latency.helpers import around, recording, report_of, shares, step
 
 
@@ -138,3 +139,10 @@ def test_a_lasting_change_of_the_delay_is_in_one_itl_wherever_it_falls():
         steps = [step(kind="prefill")] + [step()] * 1000
         itl = report_of(steps, output_delay_ms=delay_ms).latency.itl_ms
         assert (itl.mean, itl.max) == pytest.approx((5.004, 9))
+
+
+def test_a_real_recording_gives_what_its_clients_timed():
+    latency = moeprof.load(NOTEBOOK_TRACE).report().latency
+    found_ms = [ms for each in (latency.itl_ms, latency.tpot_ms) for ms in (each.p50, each.p99)]
+    assert found_ms == pytest.approx([8.98, 121.30, 6.86, 13.43], rel=0.01)
+    assert (latency.ttft_ms.p50, latency.ttft_ms.p99) == pytest.approx((212.9, 1161.7), rel=0.05)

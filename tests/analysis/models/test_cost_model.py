@@ -14,8 +14,15 @@ from moeprof.analysis.models.drivers import Graphs, Shapes, drafter_kind
 from moeprof.core.expert_loads import ExpertLoads
 from moeprof.core.profile import DraftPasses
 from moeprof.core.setup import TREE, Setup
-from tests.analysis.helpers import distinct, phases, profile, track, words
-from tests.conftest import ROOT
+from tests.analysis.helpers import (
+    NOTEBOOK_TRACE,
+    SLOW_HOST_TRACE,
+    distinct,
+    phases,
+    profile,
+    track,
+    words,
+)
 
 H200 = Setup(
     gpu="NVIDIA H200", clock="cuda", drafter="eagle3", num_experts=64, top_k=4, moe_layers=48
@@ -170,8 +177,15 @@ def test_a_wait_for_the_host_is_in_the_k_that_ran_and_not_in_longer_steps():
     assert longer == pytest.approx(Server().step_ms(6, 1, 1450), rel=0.02)
 
 
+def test_a_real_recording_predicts_the_steps_of_real_servers_at_other_k():
+    served_ms = {(0, 1): 3.297, (0, 24): 7.92, (1, 1): 3.951, (1, 24): 8.918}
+    served_ms |= {(6, 1): 5.786, (6, 24): 11.709}
+    found = moeprof.load(NOTEBOOK_TRACE).predict([0, 1, 6], [1, 24], 580).predictions
+    assert {(p.k, p.batch): p.step_ms.value for p in found} == pytest.approx(served_ms, rel=0.05)
+
+
 def test_a_slow_host_widens_the_interval_of_every_step_that_it_could_hold_up():
-    recording = moeprof.load(ROOT / "notebooks" / "vllm_traffic.json.gz")
+    recording = moeprof.load(SLOW_HOST_TRACE)
     highs = [each.step_ms.high for each in recording.predict([3, 4, 5, 6], 1).predictions]
     assert min(np.diff(highs)) > -0.03
 
