@@ -1,12 +1,13 @@
 """What moeprof costs inside real vLLM on a GPU, and whether its answers are right.
 
-    python -m benchmarks.engine qwen3 results/   # or kimi or mixtral; needs an 80 GB GPU
+    python -m benchmarks.engine qwen3 results/   # or kimi or mixtral
     python -m benchmarks.engine qwen3 results/ --summarise-only
 
 Eleven servers of one model start side by side, and take turns on the GPU. Six give the cost, or as
 many as `--servers` says: half run under `moeprof run`, and half never load it. One is recorded
 under mixed traffic at k = 3. The last four run without moeprof: three at other k, and one with the
-larger CUDA graphs that `moeprof advise` suggests.
+larger CUDA graphs that `moeprof advise` suggests. They take up to 77 GiB of the GPU's memory, and
+each further one 6 GiB. On an 80 GB GPU, use `--skip larger_graphs`.
 """
 
 import argparse

@@ -118,8 +118,10 @@ SGLANG_NAMES = {
         "set_prefill_finished_time() set_completion_time()"
     ),
     "observability/req_time_stats.py:ReqTimeStatsBase": "new_from_obj()",
-    "observability/req_time_stats.py:APIServerReqTimeStats": "created_time __getstate__()",
-    "observability/req_time_stats.py:DPControllerReqTimeStats": "created_time __getstate__()",
+    "observability/req_time_stats.py:APIServerReqTimeStats": (
+        "created_time set_created_time() __getstate__()"
+    ),
+    "observability/req_time_stats.py:DPControllerReqTimeStats": "__getstate__()",
     "managers/utils.py:GenerationBatchResult": (
         "num_correct_drafts_per_req_cpu speculative_num_draft_tokens"
     ),

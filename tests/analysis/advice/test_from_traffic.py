@@ -125,16 +125,16 @@ def test_a_schedule_has_few_ranges_with_falling_k_that_clearly_gain(best, penalt
     assert ks == (None if found is None else [each.k for each in ranges_of(found)])
 
 
-@pytest.mark.parametrize(("trace", "gained_percent"), [(NOTEBOOK_TRACE, 24), (SLOW_HOST_TRACE, 31)])
-def test_where_k_gains_by_vllms_larger_graphs_the_graphs_are_advised(trace, gained_percent):
-    """A real server at k = 6 gained that much on this traffic."""
+@pytest.mark.parametrize(("trace", "served_ms"), [(NOTEBOOK_TRACE, 5.46), (SLOW_HOST_TRACE, 6.28)])
+def test_where_k_gains_by_vllms_larger_graphs_the_graphs_are_advised(trace, served_ms):
+    """A real server at k = 6 had that mean TPOT under this traffic."""
     advice = moeprof.load(trace).advise()
     assert advice.schedule == ()
     assert advice.larger_graphs.tokens == 512
     assert advice.larger_graphs.gain_percent.value > advice.gain_percent.value
     assert advice.larger_graphs.k_adds_percent < 3
     assert "--max-cudagraph-capture-size 512" in words(advice).partition("change only k")[0]
-    assert advice.options[6].gain_percent.low < gained_percent < advice.options[6].gain_percent.high
+    assert advice.options[6].tpot_ms.low < served_ms < advice.options[6].tpot_ms.high
 
 
 def test_another_engine_is_not_promised_the_gain_of_vllms_graphs():
