@@ -20,6 +20,7 @@ from benchmarks.engine import against_cupti, cost, other_k, production
 from benchmarks.engine.routed_ids import check_routed_ids
 from benchmarks.engine.runs import options, surviving
 from benchmarks.engine.servers import Server, mixed_traffic, save_model
+from moeprof.record.deadline import WRITTEN_WITHIN_S
 
 #: The parts that can be left out.
 PARTS = (
@@ -90,7 +91,7 @@ class Run:
         traffic = mixed_traffic(40 * scale, 10 * scale)
         keep("larger_graphs", lambda: {s.graph_tokens: s.play(traffic) for s in self.with_graphs})
         keep("other_traffic", lambda: {server.k: server.play(traffic) for server in others})
-        time.sleep(2)  # for the last steps to be written
+        time.sleep(WRITTEN_WITHIN_S)
 
 
 def main():

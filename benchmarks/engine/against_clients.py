@@ -1,11 +1,11 @@
 """A recorded server's report, against what its clients saw and the stalls that were planted."""
 
 from collections import Counter
-from datetime import datetime, timezone
 
 import numpy as np
 
 import moeprof
+from benchmarks.engine.runs import load_between
 
 #: The cause of each planted stall, and what its detail must name.
 EXPECTED = {
@@ -24,9 +24,7 @@ NEAR_S = 0.15
 
 def compare_latencies(folder, part, requests):
     """`part` says when the clients ran, and `requests` what each of them saw."""
-    times_s = (part[name] for name in ("began_unix_s", "ended_unix_s"))
-    since, until = (datetime.fromtimestamp(s, timezone.utc).isoformat() for s in times_s)
-    latency = moeprof.load(folder, since=since, until=until).report().latency
+    latency = load_between(folder, part["began_unix_s"], part["ended_unix_s"]).report().latency
     chunks = [(each["chunks_ms"], each["output_tokens"]) for each in requests]
     clients = {
         "itl_ms": np.concatenate([np.diff(ms) for ms, _ in chunks]),

@@ -1,11 +1,11 @@
 """Each phase's share of a decode step in a recording, against CUPTI's on a server like it."""
 
 import time
-from datetime import datetime, timezone
 
 import numpy as np
 
 import moeprof
+from benchmarks.engine.runs import load_between
 from moeprof.core.phases import DECODE, PHASE_INDEX, PHASES
 
 BATCHES, PROMPT_TOKENS, OUTPUT_TOKENS, REPEATS = (1, 8), 200, 64, 3
@@ -35,8 +35,7 @@ def measure(recorded, control):
 
 def summarise(folder, result):
     times_s = result["began_unix_s"], result["ended_unix_s"]
-    since, until = (datetime.fromtimestamp(s, timezone.utc).isoformat() for s in times_s)
-    ours = moeprof.load(folder / result["recorded"] / "trace", since=since, until=until)
+    ours = load_between(folder / result["recorded"] / "trace", *times_s)
     theirs = moeprof.load(folder / result["control"] / "cupti")
     for batch in BATCHES:
         (own_ms, samples), (cupti_ms, steps) = (_phases_ms(each, batch) for each in (ours, theirs))

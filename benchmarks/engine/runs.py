@@ -3,6 +3,9 @@
 import argparse
 import traceback
 from contextlib import contextmanager
+from datetime import datetime, timezone
+
+import moeprof
 
 
 @contextmanager
@@ -12,6 +15,11 @@ def surviving():
         yield
     except Exception:
         traceback.print_exc()
+
+
+def load_between(folder, began_unix_s, ended_unix_s):
+    since, until = (datetime.fromtimestamp(s, timezone.utc) for s in (began_unix_s, ended_unix_s))
+    return moeprof.load(folder, since=since, until=until)
 
 
 def options(parts, rounds):

@@ -12,11 +12,10 @@ a core, so stalls that nobody planted are to be expected there.
 import argparse
 import sys
 import tempfile
-from datetime import datetime
 from pathlib import Path
 
-import moeprof
 from benchmarks.engine.against_clients import _judge_planted, compare_latencies
+from benchmarks.engine.runs import load_between
 from benchmarks.engine.sglang_servers import cpu_settings
 from tests.engines.offline import run_alone
 from tests.engines.vllm_server import make_tiny_moe
@@ -37,8 +36,7 @@ def main() -> None:
     result = run_alone(script, model, {"repeats": args.repeats}, environment, work, launcher)
 
     def stalls_within(*times_s):
-        since, until = (datetime.fromtimestamp(each) for each in times_s)
-        return moeprof.load(work / "out", since=since, until=until).report().stalls
+        return load_between(work / "out", *times_s).report().stalls
 
     began_s, ended_s = result["undisturbed"]
     found = stalls_within(began_s, ended_s)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from math import nan
 
 import numpy as np
 
@@ -75,10 +74,7 @@ def _joined(blocks: list[Grids], layout: dict[str, list[str]]) -> Chunk:
         parts = [block[name] for block in blocks if name in block]
         stated = layout.get(name, columns)
         grid = np.concatenate([np.empty((len(stated), 0)), *parts], axis=1)
-        table = {
-            column: grid[stated.index(column)] if column in stated else np.full(grid.shape[1], nan)
-            for column in columns
-        }
+        table = {column: grid[stated.index(column)] for column in columns}
         if np.isinf(grid).any():
             raise ValueError(f"{name} holds an infinite number")
         for column in table.keys() & _REFERENCES:
