@@ -137,6 +137,11 @@ def test_where_k_gains_by_vllms_larger_graphs_the_graphs_are_advised(trace, serv
     assert advice.options[6].tpot_ms.low < served_ms < advice.options[6].tpot_ms.high
 
 
+def test_the_gain_of_a_real_server_at_k_6_lies_in_its_interval():
+    gain_percent = moeprof.load(SLOW_HOST_TRACE).advise().options[6].gain_percent
+    assert gain_percent.low < 31 < gain_percent.high
+
+
 def test_another_engine_is_not_promised_the_gain_of_vllms_graphs():
     advice = moeprof.load(NOTEBOOK_TRACE).advise("sglang")
     assert advice.larger_graphs is None
