@@ -30,6 +30,8 @@ class Budget:
         self.share = overhead_percent / 100
         self._most_ms = self.share * _MINUTE_MS
         self._served_ms = 0.0
+        #: What timing took beyond the income of its own steps. Later steps pay it off.
+        self._unpaid_ms = 0.0
         #: The share of recent time in which the device waited for the host.
         self.paced_share = 1.0
         # One thread writes each of these, so that no update is lost.
@@ -54,7 +56,9 @@ class Budget:
         factor = FIRST_MINUTE_FACTOR if self._served_ms < _MINUTE_MS else LATER_FACTOR
         self._served_ms += steps_ms
         allowed_ms = self.share * steps_ms
-        income_ms = max(factor * allowed_ms - marks_ms, LEAST_FACTOR * allowed_ms)
+        left_ms = factor * allowed_ms - marks_ms - self._unpaid_ms
+        income_ms = max(left_ms, LEAST_FACTOR * allowed_ms)
+        self._unpaid_ms = min(income_ms - left_ms, self._most_ms)
         self._earned_ms += min(income_ms, self._most_ms - self.credit_ms)
 
     def appetite(self, samples: int) -> float:

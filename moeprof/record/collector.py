@@ -230,13 +230,14 @@ class Collector:
         if (stretch_s := time.perf_counter() - self._stretch_began_s) < STRETCH_S:
             return
         self._stretches_s += stretch_s
-        if self._tracker.paced and not self._tracker.idle:
+        if self._tracker.delayable:
             self._delaying_s += stretch_s
         self._pause()
 
     def _pause(self) -> None:
         """It lasts through any step that reads a prompt, since the host sets the pace of those.
 
+        While there is time to spare, it also lasts until the host is ahead of its device again.
         There is no pause while another thread waits for this one, or once a step is overdue.
         """
         tracker, pause_s = self._tracker, PAUSE_S
@@ -247,7 +248,8 @@ class Collector:
                     time.sleep(1e-6)
                 break
             step = tracker.latest
-            if step is None or step.kind == "decode" or not step.is_open:
+            in_a_prompt = step is not None and step.kind != "decode" and step.is_open
+            if not (in_a_prompt or (tracker.recovering and left_s > PERIOD_S)):
                 break
             pause_s = 4 * PAUSE_S  # each look takes the GIL from that step
         self._stretch_began_s = time.perf_counter()

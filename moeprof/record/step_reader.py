@@ -187,9 +187,8 @@ class StepReader:
         reading_ms = 1000 * (time.thread_time() - began_s) * clock.is_real
         serving_ms, budget = sample.meter.spent_ms * clock.is_real, self._tracker.budget
         record.sampled |= not sample.cheap and added_ms + serving_ms > NEGLIGIBLE_COST * length_ms
-        weight = 1 if step.paced else LEAST_HOST_WEIGHT
-        added_ms += serving_ms * weight
-        cost_ms = added_ms + reading_ms * weight
+        added_ms += serving_ms * (1 if step.paced else LEAST_HOST_WEIGHT)
+        cost_ms = added_ms + reading_ms * (1 if self._tracker.delayable else LEAST_HOST_WEIGHT)
         self.costs.samples_ms += cost_ms
         self.costs.reading_ms += reading_ms
         if added_ms > self.costs.longest_ms:

@@ -39,8 +39,10 @@ BACKLOG_STEPS = 8192
 #: About what reading a sample back takes for each span. The budget is corrected afterwards.
 _READING_MS_PER_SPAN = 0.015
 #: Asking whether the device has caught up takes time, so the answer is kept for this many steps.
-#: The host takes a few steps to get ahead again after a prompt, and each of those asks.
-_PACE_STEPS, _AFTER_PROMPT_STEPS = 8, 3
+#: The host takes a few steps to get ahead again after a prompt or a sample, and each of those asks.
+_PACE_STEPS, _RECOVERY_STEPS = 8, 3
+#: A host that was ahead of its device within this many steps is expected to get ahead again.
+_LATELY_STEPS = 64
 #: A configured k must have held this long for its change to be an event, not an interleaved sweep.
 _SETTLED_STEPS = 3
 # Bands of context, a little narrower than a report's, so that each of its cells has samples.
@@ -85,7 +87,7 @@ class Tracker:
         #: The CUDA graph that each thread is capturing.
         self.captures: dict[int, Sheet] = {}
         #: Called with each sample as its step ends.
-        self.sample_checks: list[Callable[[Sample], None]] = []
+        self.sample_checks: list[Callable[[Step, Sample], None]] = []
         self.counts_fuse = notes.fuse("reading of drafted and accepted counts")
         self._choose_clock = choose_clock
         self._starting = threading.Lock()
@@ -96,7 +98,7 @@ class Tracker:
         self._sequence = itertools.count()
         self._previous: Step | None = None
         self._on_device = False
-        self._ask_until_seq = 0
+        self._ask_until_seq = self._hope_until_seq = 0
         self._configured_k: float | None = None
         self._configured_k_since = 0
 
@@ -106,6 +108,16 @@ class Tracker:
 
     def capturing(self) -> bool:
         return get_ident() in self.captures
+
+    @property
+    def delayable(self) -> bool:
+        """Whether time that moeprof took from the host now would delay the server."""
+        return self.paced and not self.idle
+
+    @property
+    def recovering(self) -> bool:
+        """Whether that is likely to pass, so that work which can wait had better do so."""
+        return self.delayable and self.latest is not None and self.latest.seq < self._hope_until_seq
 
     def open_step(self) -> Step | None:
         """This context's. An engine makes one step at a time, and only sets `current` for spans."""
@@ -185,13 +197,17 @@ class Tracker:
             began_s = perf_counter()
             step.is_open = False
             step.graphs = self.launches - step.graphs
-            # Each mark takes the device's time, so an engine's usual step makes do with one.
-            plain = step.from_engine and self._on_device and step.kind == "decode"
-            if not plain or step.sample or step.ranges or step.relabelled or self.captures:
-                self._finish(step)
+            if unusual := step.kind != "decode" or step.sample:
+                self._ask_until_seq = step.seq + _RECOVERY_STEPS
             if self._on_device and (not step.seq % _PACE_STEPS or step.seq <= self._ask_until_seq):
                 self.paced = bool(self.captures) or self.clock.ready(step.start)  # type: ignore[union-attr]
+                if not self.paced:
+                    self._hope_until_seq = step.seq + _LATELY_STEPS
             step.paced = self.paced
+            # Each mark takes the device's time, so an engine's usual step makes do with one.
+            plain = step.from_engine and self._on_device and not unusual
+            if not plain or step.ranges or step.relabelled or self.captures:
+                self._finish(step)
             if step.configured_k is not self._configured_k and not step.discarded:
                 self._watch_configured_k(step)
             step.previous = None
@@ -265,8 +281,6 @@ class Tracker:
 
     def _finish(self, step: Step) -> None:
         clock: Any = self.clock
-        if step.kind != "decode":
-            self._ask_until_seq = step.seq + _AFTER_PROMPT_STEPS
         if self.captures:  # a mark made now would become part of the graph
             step.discarded = True
         if not step.discarded:
@@ -304,7 +318,7 @@ class Tracker:
         with sample.meter:
             self.close_sheet(sample)
             for check in self.sample_checks:
-                check(sample)
+                check(step, sample)
             sample.finish()
         if sample.incomplete or step.discarded:
             # A prefill needs twins for its own length, so it keeps no claim to go first.

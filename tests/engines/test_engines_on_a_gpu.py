@@ -95,7 +95,8 @@ def test_an_engine_serves_the_same_tokens_and_its_graphs_are_split(models, tmp_p
         pytest.skip(f"needs {options['engine']}")
     # vLLM compiles with moeprof attached, and must then load the result without it.
     environment |= {"VLLM_CACHE_ROOT": str(tmp_path / "cache"), "NCCL_SOCKET_IFNAME": "lo"}
-    environment["VLLM_USE_FLASHINFER_SAMPLER"] = "0"  # so that FlashInfer needn't be installed
+    # So that neither library need be installed.
+    environment |= {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_USE_DEEP_GEMM": "0"}
     environment[STORE] = f"file://{tmp_path / 'store'}"
     options["profile_into"] = str(tmp_path / "cupti")
     run = run_script("gpu_engine.py", target, options, environment, tmp_path, sample_every=4)

@@ -1,4 +1,5 @@
 import json
+import threading
 from pathlib import Path
 
 import msgspec
@@ -24,6 +25,13 @@ class FakeClock:
 
     def spend(self, duration_ms):
         self.now_ns += round(duration_ms * 1e6)
+
+
+def with_a_device(clock):
+    """The serving thread finds the device still at earlier work while `clock.ahead` is true."""
+    clock.marked_stream, clock.ahead, serving = 0, False, threading.current_thread()
+    clock.ready = lambda mark: not (clock.ahead and threading.current_thread() is serving)
+    return clock
 
 
 def collect(rec):

@@ -118,3 +118,20 @@ def test_no_budget_samples_nothing_and_every_step_samples_all():
 def test_endless_shapes_take_bounded_memory():
     sampler = Server().sampler
     assert len({id(sampler.shape((key, 0))) for key in range(3 * MAX_SHAPES)}) == MAX_SHAPES + 1
+
+
+def test_timing_that_costs_in_bursts_leaves_no_more_for_samples_than_an_even_cost():
+    def earned_ms(marks_ms):
+        budget = Budget(0.1)
+        budget.earn(60_000, 0, 0)
+        budget.spent_in_steps_ms = 1000
+        before_ms = budget.credit_ms
+        for each_ms in marks_ms:
+            budget.earn(1000, each_ms, 0)
+        return budget.credit_ms - before_ms
+
+    assert earned_ms([0.5] * 10) == pytest.approx(10 * (0.8 - 0.5))
+    assert earned_ms([5] + [0] * 9) == pytest.approx(10 * (0.8 - 0.5))
+    # Samples keep their least share meanwhile, and a debt is at most a minute's allowance.
+    assert earned_ms([5000] + [0] * 9) == pytest.approx(10 * 0.25)
+    assert earned_ms([5000] + [0] * 200) == pytest.approx(0.25 + 200 * 0.8 - 60)

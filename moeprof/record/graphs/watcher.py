@@ -21,6 +21,7 @@ from moeprof.record.graphs.twin import TwinReplay
 from moeprof.record.hooks.patches import Patches
 from moeprof.record.sample import Sample
 from moeprof.record.spans import Span, open_spans
+from moeprof.record.step import Step
 from moeprof.record.tracker import Tracker
 
 if TYPE_CHECKING:
@@ -70,6 +71,8 @@ class GraphWatcher:
         self._graphs: dict[int, _Entry] = {}
         #: The ids of the watched graphs that no step has run yet.
         self._fresh: set[int] = set()
+        #: The graphs whose twins the open sample could not launch.
+        self._missed: list[Watched] = []
         #: A sample waits for a twin. One that is built at capture isn't taken from the budget.
         self._asked = False
         self._finalizers: dict[int, weakref.finalize[Any, Any]] = {}
@@ -245,15 +248,24 @@ class GraphWatcher:
                 self._store.retire(entry, RAW_HANDLE)
         return original(graph)
 
-    def _check_unseen_launches(self, sample: Sample) -> None:
+    def _check_unseen_launches(self, step: Step, sample: Sample) -> None:
         """A step in which neither a twin nor eager code ran the experts may hold such a launch."""
         if self._handed_out and not (
             sample.replays or sample.incomplete or "experts" in sample.names
         ):
             self._mark_opaque(sample, RAW_HANDLE)
 
-    def _start_building(self, sample: Sample) -> None:
-        """Only once the step is queued, since building a twin can hold up launches."""
+    def _start_building(self, step: Step, sample: Sample) -> None:
+        """Building a twin holds up launches, so it begins when the device has most work queued.
+
+        A later sample asks again. Prompts don't wait, since the host is seldom ahead in those.
+        """
+        missed, self._missed = self._missed, []
+        if step.kind == "decode" and self._tracker.recovering:
+            return
+        for entry in missed:
+            self._store.want(entry)
+            self._asked |= entry.executable is None
         if self._asked:
             self._tracker.wake.set()
 
@@ -347,12 +359,11 @@ class GraphWatcher:
         if entry.refusal:
             self._mark_opaque(sample, entry.refusal)
         elif not (entry.randomness.known and self._launch(entry, sample, parent)):
-            self._store.want(entry)
+            self._missed.append(entry)
             if entry.shortage:
                 self._mark_opaque(sample, entry.shortage)
             else:
                 sample.incomplete = True
-            self._asked |= entry.executable is None
 
     def _launch(self, entry: Watched, sample: Sample, parent: Span | None) -> bool:
         with entry.lock:

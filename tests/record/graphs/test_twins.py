@@ -26,7 +26,15 @@ from moeprof.record.graphs.demangle import demangle
 from moeprof.record.graphs.handles import harmless_handles
 from moeprof.record.graphs.randomness import Randomness
 from tests.record.graphs.fake_device import FakeDevice, Generator, Ids
-from tests.record.helpers import collect, phase_ms, split_rows, step_records, track_of, warnings_of
+from tests.record.helpers import (
+    collect,
+    phase_ms,
+    split_rows,
+    step_records,
+    track_of,
+    warnings_of,
+    with_a_device,
+)
 
 STAMP_MS = 0.001
 
@@ -204,6 +212,31 @@ def test_a_graph_with_no_twin_gets_one_once_used_and_gives_no_phases_till_then(t
         assert len(device.executables) == 4
     split = split_rows(track_of(rec).steps)
     assert (split[:20].sum(), split[20:].sum() >= 10) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "steps", "ahead", "built"),
+    [
+        ("decode", 3, True, True),
+        ("decode", 3, False, False),
+        ("decode", 70, False, True),
+        ("mixed", 3, False, True),
+    ],
+)
+def test_a_decode_steps_twin_is_not_built_while_the_host_has_just_fallen_behind(
+    tmp_path, device, kind, steps, ahead, built
+):
+    with moeprof.Recorder(tmp_path / "t.json", twin_memory_mb=twin_mb(1), sample_every=1) as rec:
+        clock = with_a_device(rec._choose_clock())
+        graph, _last = (capture_spans(rec, device, experts=ms) for ms in (1, 2))
+        clock.ahead = True
+        run_steps(rec, count=1)
+        clock.ahead = ahead
+        for _ in range(steps):
+            with rec.step(k=0, batch=1, kind=kind):
+                graph.replay()
+        collect(rec)
+        assert (rec._graphs._graphs[id(graph)].executable is not None) == built
 
 
 def test_a_twins_first_launch_stays_out_of_the_figures(tmp_path, device):
