@@ -37,6 +37,8 @@ CLOSE_TIMEOUT_S = 30.0
 STRETCH_S, PAUSE_S = 0.0007, 0.012
 #: There are no more pauses once a step has waited this long, which leaves time to write it.
 _LONGEST_WAIT_S = WRITTEN_WITHIN_S - 0.3
+#: A pause waits for the host to get ahead only while this is left, on top of the round's own needs.
+_SPARE_S = 0.4
 #: This much later the GIL isn't even offered, since a busy server keeps it for 5 ms each time.
 _LAST_OFFER_S = 0.08
 _BLOCK_STEPS = 512
@@ -78,6 +80,8 @@ class Collector:
         self._hurry = threading.Event()
         self._waiters: deque[threading.Event] = deque()
         self._stretch_began_s = self._hurry_at_s = 0.0
+        #: This round's stretches so far, and the time to leave for one that is twice the last.
+        self._stretches, self._reserve_s = 0, _SPARE_S
         #: The longest that building a twin has held up a step, since the last block.
         self._longest_chore_ms = 0.0
         #: The stretches that are not yet accounted for, and their part that delayed the server.
@@ -155,6 +159,7 @@ class Collector:
                 round_began_s = time.perf_counter()
                 oldest_s = tracker.finished[0].ended_s if tracker.finished else round_began_s
                 self._hurry_at_s = oldest_s + _LONGEST_WAIT_S
+                self._stretches, self._reserve_s = 0, _SPARE_S + 2 * self._stretches * PAUSE_S
                 self._pause()
                 while self._round():
                     pass
@@ -229,6 +234,7 @@ class Collector:
         """Pause if a stretch is over."""
         if (stretch_s := time.perf_counter() - self._stretch_began_s) < STRETCH_S:
             return
+        self._stretches += 1
         self._stretches_s += stretch_s
         if self._tracker.delayable:
             self._delaying_s += stretch_s
@@ -249,7 +255,7 @@ class Collector:
                 break
             step = tracker.latest
             in_a_prompt = step is not None and step.kind != "decode" and step.is_open
-            if not (in_a_prompt or (tracker.recovering and left_s > PERIOD_S)):
+            if not (in_a_prompt or (tracker.recovering and left_s > self._reserve_s)):
                 break
             pause_s = 4 * PAUSE_S  # each look takes the GIL from that step
         self._stretch_began_s = time.perf_counter()

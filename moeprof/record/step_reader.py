@@ -160,7 +160,7 @@ class StepReader:
         work_ms: float,
         length_ms: float,
     ) -> None:
-        began_s, clock = time.thread_time(), sample.clock
+        began_s, clock, delays = time.thread_time(), sample.clock, self._tracker.delayable
         added_ms = len(sample.marks) * clock.mark_cost_ms
         if sample.incomplete:
             # A twin's first launch also uploads it, so the step's time says nothing of its cell.
@@ -188,7 +188,8 @@ class StepReader:
         serving_ms, budget = sample.meter.spent_ms * clock.is_real, self._tracker.budget
         record.sampled |= not sample.cheap and added_ms + serving_ms > NEGLIGIBLE_COST * length_ms
         added_ms += serving_ms * (1 if step.paced else LEAST_HOST_WEIGHT)
-        cost_ms = added_ms + reading_ms * (1 if self._tracker.delayable else LEAST_HOST_WEIGHT)
+        delays |= self._tracker.delayable
+        cost_ms = added_ms + reading_ms * (1 if delays else LEAST_HOST_WEIGHT)
         self.costs.samples_ms += cost_ms
         self.costs.reading_ms += reading_ms
         if added_ms > self.costs.longest_ms:

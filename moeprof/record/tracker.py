@@ -81,6 +81,7 @@ class Tracker:
         self.finished: deque[Step] = deque()
         self.requests: deque[News] = deque(maxlen=RING_STEPS)
         self.wake = threading.Event()
+        self.wake_when_ahead = False
         self.current: ContextVar[Step | None] = ContextVar("moeprof_step", default=None)
         #: Every sheet that takes spans now. Empty nearly always, which is the fast way out.
         self.sheets: set[Sheet] = set()
@@ -203,6 +204,9 @@ class Tracker:
                 self.paced = bool(self.captures) or self.clock.ready(step.start)  # type: ignore[union-attr]
                 if not self.paced:
                     self._hope_until_seq = step.seq + _LATELY_STEPS
+                    if self.wake_when_ahead:
+                        self.wake_when_ahead = False
+                        self.wake.set()
             step.paced = self.paced
             # Each mark takes the device's time, so an engine's usual step makes do with one.
             plain = step.from_engine and self._on_device and not unusual

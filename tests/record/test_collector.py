@@ -9,7 +9,7 @@ import pytest
 import moeprof
 from moeprof.record import collector, step_reader
 from moeprof.record.clocks import HostClock
-from tests.record.helpers import FakeClock, track_of, with_a_device
+from tests.record.helpers import FakeClock, collect, track_of, with_a_device
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_a_pause_lasts_through_a_step_that_reads_a_prompt(tmp_path, kind, looks)
         (8, 0, math.inf, 1),
         (0, 8, math.inf, 1),
         (8, 80, math.inf, 1),
-        (8, 8, 0.6, 1),
+        (8, 8, 0.4, 1),
     ],
     ids=["just behind", "ahead", "never ahead", "long behind", "the steps are nearly due"],
 )
@@ -66,6 +66,16 @@ def test_a_pause_lasts_until_a_host_that_fell_behind_is_ahead_again(
         run_steps(rec, clock, steps_ahead, ahead=True)
         run_steps(rec, clock, steps_behind, ahead=False)
         assert looks_in_a_pause(rec, lambda: run_steps(rec, clock, 8, ahead=True), left_s) == looks
+
+
+def test_a_round_with_much_to_do_leaves_the_next_no_time_to_wait_for_the_host(tmp_path, clock):
+    with moeprof.Recorder(tmp_path / "trace.json", overhead_percent=0) as rec:
+        run_steps(rec, clock, 8, ahead=True)
+        run_steps(rec, clock, 8, ahead=False)
+        collect(rec)
+        rec._collector._stretches = 50
+        collect(rec)
+        assert looks_in_a_pause(rec, rec.waiting, left_s=1.1) == 1
 
 
 @pytest.mark.parametrize(("overdue_s", "offers"), [(0.01, 1), (0.1, 0)])

@@ -227,6 +227,6 @@ class StepHooks:
     def _count_accepted(self, step: Step, output: Any) -> None:
         began_s = self._tracker.answered_s = perf_counter()
         if emitted := getattr(output, "sampled_token_ids", None):
-            step.accepted_each = bytes(map(len, emitted)).translate(_LESS_ONE)
+            step.accepted_each = bytearray(map(len, emitted)).translate(_LESS_ONE)
             step.output_s = began_s
         step.own_s += perf_counter() - began_s

@@ -71,8 +71,6 @@ class GraphWatcher:
         self._graphs: dict[int, _Entry] = {}
         #: The ids of the watched graphs that no step has run yet.
         self._fresh: set[int] = set()
-        #: The graphs whose twins the open sample could not launch.
-        self._missed: list[Watched] = []
         #: A sample waits for a twin. One that is built at capture isn't taken from the budget.
         self._asked = False
         self._finalizers: dict[int, weakref.finalize[Any, Any]] = {}
@@ -258,15 +256,11 @@ class GraphWatcher:
     def _start_building(self, step: Step, sample: Sample) -> None:
         """Building a twin holds up launches, so it begins when the device has most work queued.
 
-        A later sample asks again. Prompts don't wait, since the host is seldom ahead in those.
+        The twins of a prompt are small and don't wait. The collector's next round builds any left.
         """
-        missed, self._missed = self._missed, []
-        if step.kind == "decode" and self._tracker.recovering:
-            return
-        for entry in missed:
-            self._store.want(entry)
-            self._asked |= entry.executable is None
-        if self._asked:
+        if self._asked and step.kind == "decode" and self._tracker.recovering:
+            self._tracker.wake_when_ahead = True
+        elif self._asked:
             self._tracker.wake.set()
 
     # Replay
@@ -359,11 +353,12 @@ class GraphWatcher:
         if entry.refusal:
             self._mark_opaque(sample, entry.refusal)
         elif not (entry.randomness.known and self._launch(entry, sample, parent)):
-            self._missed.append(entry)
+            self._store.want(entry)
             if entry.shortage:
                 self._mark_opaque(sample, entry.shortage)
             else:
                 sample.incomplete = True
+            self._asked |= entry.executable is None
 
     def _launch(self, entry: Watched, sample: Sample, parent: Span | None) -> bool:
         with entry.lock:

@@ -8,6 +8,7 @@ import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -215,28 +216,33 @@ def test_a_graph_with_no_twin_gets_one_once_used_and_gives_no_phases_till_then(t
 
 
 @pytest.mark.parametrize(
-    ("kind", "steps", "ahead", "built"),
+    ("kind", "ahead", "at_once"),
     [
-        ("decode", 3, True, True),
-        ("decode", 3, False, False),
-        ("decode", 70, False, True),
-        ("mixed", 3, False, True),
+        ("decode", [True], True),
+        ("decode", [False] * 3, False),
+        ("decode", [False, True], True),
+        ("decode", [False] * 70, True),
+        ("mixed", [False], True),
     ],
 )
-def test_a_decode_steps_twin_is_not_built_while_the_host_has_just_fallen_behind(
-    tmp_path, device, kind, steps, ahead, built
+def test_a_decode_steps_twin_waits_for_a_host_that_fell_behind_but_only_for_a_round(
+    tmp_path, monkeypatch, device, kind, ahead, at_once
 ):
     with moeprof.Recorder(tmp_path / "t.json", twin_memory_mb=twin_mb(1), sample_every=1) as rec:
         clock = with_a_device(rec._choose_clock())
         graph, _last = (capture_spans(rec, device, experts=ms) for ms in (1, 2))
         clock.ahead = True
         run_steps(rec, count=1)
-        clock.ahead = ahead
-        for _ in range(steps):
-            with rec.step(k=0, batch=1, kind=kind):
-                graph.replay()
+        wake = mock.Mock(wraps=rec.tracker.wake.set)
+        monkeypatch.setattr(rec.tracker.wake, "set", wake)
+        with rec._collector.held_off():
+            for clock.ahead in ahead:
+                with rec.step(k=0, batch=1, kind=kind):
+                    if not (clock.ahead and len(ahead) > 1):  # any later step will do
+                        graph.replay()
+        assert wake.called == at_once
         collect(rec)
-        assert (rec._graphs._graphs[id(graph)].executable is not None) == built
+        assert rec._graphs._graphs[id(graph)].executable is not None
 
 
 def test_a_twins_first_launch_stays_out_of_the_figures(tmp_path, device):
