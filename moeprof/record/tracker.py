@@ -81,6 +81,7 @@ class Tracker:
         self.finished: deque[Step] = deque()
         self.requests: deque[News] = deque(maxlen=RING_STEPS)
         self.wake = threading.Event()
+        #: A twin waits to be built, so the next step that finds the host ahead sets `wake`.
         self.wake_when_ahead = False
         self.current: ContextVar[Step | None] = ContextVar("moeprof_step", default=None)
         #: Every sheet that takes spans now. Empty nearly always, which is the fast way out.
